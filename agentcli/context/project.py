@@ -1,9 +1,7 @@
 """Project context: the environment, instruction files and skills that an agent is told of."""
 
-import asyncio
 import os
 from collections.abc import Callable, Iterable
-from importlib import import_module
 from pathlib import Path
 
 from agentcli.config.settings import Settings
@@ -36,12 +34,7 @@ class Project:
         return environment.environment(self._files.workspace)
 
     async def git_state(self) -> str:
-        """Asks git, and meanwhile loads the HTTP client, which takes about as long and is needed next."""
-        directory = self._files.workspace.directory
-        state, _ = await asyncio.gather(
-            in_thread(lambda: environment.git_state(directory)), _load_http_client()
-        )
-        return state
+        return await in_thread(lambda: environment.git_state(self._files.workspace.directory))
 
     def instructions(self, also: Iterable[Path]) -> dict[Path, str]:
         """The instructions from the root down to the working directory, and of the project's folders in `also`."""
@@ -61,8 +54,3 @@ class Project:
 
     def _warn(self, warning: str) -> None:
         self._warnings.setdefault(warning, False)
-
-
-async def _load_http_client() -> None:
-    import_module("agentcli.providers.connection")
-    import_module("httpcore")  # httpx would wait until a client is made

@@ -2,82 +2,116 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from contextlib import aclosing, suppress
-from typing import TypeVar
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import closing, suppress
+from typing import Any, TypeVar, cast
+from urllib.parse import quote, urlsplit
 
-import httpx
+import pycurl
 
-from agentcli.core.errors import ProviderError
-from agentcli.providers.batching import SHORT_PAUSE, Batches
 from agentcli.providers.endpoint import Endpoint
 from agentcli.providers.failures import MAX_ERROR_BYTES, Failure, http_failure
 from agentcli.providers.limits import check_response_size
+from agentcli.providers.network import network_options
+from agentcli.providers.transfer import SHORT_PAUSE, Transfer
 
-_CONNECT_TIMEOUT = 15.0
-_KEEP_ALIVE = 60.0
+_CONNECT_TIMEOUT = 15
 _YEAR = 365 * 86400
+_HEADERS = {"content-type": "application/json", "user-agent": "agentcli"}
+_OPTIONS = {
+    pycurl.ACCEPT_ENCODING: "gzip, deflate",
+    pycurl.BUFFERSIZE: 256 * 2**10,
+    pycurl.CONNECTTIMEOUT: _CONNECT_TIMEOUT,
+    pycurl.COOKIEFILE: "",  # kept in memory only; a gateway may use one to pick the server that has the cache
+    pycurl.FOLLOWLOCATION: False,
+    pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
+    pycurl.MAXAGE_CONN: 60,  # seconds for which an idle connection is used again
+    pycurl.NOSIGNAL: True,
+}
 _Result = TypeVar("_Result")
 
 
 class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        try:
-            self._client = httpx.AsyncClient(
-                # Loading certificates takes 30 ms, and plain HTTP cannot be redirected to need them.
-                verify=endpoint.base_url.scheme == "https",
-                follow_redirects=False,
-                timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT),
-                limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE),
-                headers={"content-type": "application/json", "user-agent": "agentcli"},
-            )
-        except OSError as error:
-            raise ProviderError(f"cannot load certificates: {error}\nCheck SSL_CERT_FILE.") from None
-        except (ImportError, ValueError, httpx.InvalidURL) as error:
-            # Only the ImportError (SOCKS needs a package) is quoted: the others hold the proxy's URL.
-            cause = error if isinstance(error, ImportError) else "its URL is not valid"
-            raise ProviderError(
-                f"cannot use the proxy: {cause}\nCheck HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY."
-            ) from None
+        cookies = pycurl.CurlShare()
+        cookies.setopt(pycurl.SH_SHARE, pycurl.LOCK_DATA_COOKIE)
+        self._options = {pycurl.SHARE: cookies, **_OPTIONS, **network_options(endpoint.base_url)}
+        self._pool = pycurl.AsyncCurlMulti()
 
     async def send(
         self, url: str, headers: dict[str, str], body: bytes | None, longest_pause: float = SHORT_PAUSE
     ) -> AsyncGenerator[bytes, None]:
         """Sends a POST, or a GET if there is no body, and yields the response in chunks. Raises `Failure`."""
-        method, stall = "GET" if body is None else "POST", self.endpoint.config.stall_timeout
-        try:
-            request = self._client.build_request(method, url, headers=headers, content=body)
-            response = await _with_timeout(self._client.send(request, stream=True), stall)
-            async with aclosing(response):
-                if not response.is_success:
-                    error_body = await _read_error_body(response.aiter_bytes())
-                    raise http_failure(response.status_code, response.headers, error_body)
+        stall = self.endpoint.config.stall_timeout
+        with (
+            closing(self._prepare(url, headers, body)) as curl,
+            Transfer(self._pool, curl, min(longest_pause, stall / 4)) as transfer,
+        ):
+            try:
+                await _with_timeout(transfer.wait_for_headers(), stall)
+                if not 200 <= transfer.status < 300:
+                    raise http_failure(transfer.status, transfer.headers, await _read_error_body(transfer))
                 size = 0
-                async with Batches(response.aiter_bytes(), min(longest_pause, stall / 4)) as batches:
-                    while batch := await _with_timeout(batches.take(), stall):
-                        check_response_size(size := size + len(batch))
-                        yield batch
-        except (httpx.RequestError, httpx.InvalidURL, UnicodeError, TimeoutError) as error:
-            raise self._to_failure(error) from None
+                while batch := await _with_timeout(transfer.take(), stall):
+                    check_response_size(size := size + len(batch))
+                    yield batch
+            except TimeoutError:
+                fix = f"Try again, or raise providers.{self.endpoint.provider}.stall_timeout."
+                raise Failure(f"sent nothing for {stall:g}s", fix=fix) from None
+            except pycurl.error as error:
+                raise self._to_failure(error, curl, transfer.is_connected) from None
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        await self._pool.aclose()
 
-    def _to_failure(self, error: Exception) -> Failure:
-        endpoint = self.endpoint
-        unreachable = f"cannot be reached at {endpoint.address}"
-        if isinstance(error, TimeoutError):
-            fix = f"Try again, or raise providers.{endpoint.provider}.stall_timeout."
-            return Failure(f"sent nothing for {endpoint.config.stall_timeout:g}s", fix=fix)
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return Failure(unreachable, str(error), fix="To trust a private authority, set SSL_CERT_FILE.")
-        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
-            fix = "Check the base URL, the network, and that the server is running."
-            return Failure(unreachable, _root_cause(error), fix=fix, retry=True)
-        if isinstance(error, httpx.RequestError):
-            return Failure("dropped the connection", _root_cause(error), fix="Try again.", retry=True)
-        return Failure(unreachable, str(error), fix="Check the base URL.")
+    def _prepare(self, url: str, headers: dict[str, str], body: bytes | None) -> pycurl.Curl:
+        headers = _HEADERS | headers
+        if self.endpoint.base_url.username or self.endpoint.base_url.password:
+            headers.pop("authorization", None)  # libcurl makes that header from the URL
+        # To libcurl, "name;" is an empty header, and "name:" drops one that it would add.
+        lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
+        try:
+            options: dict[int, Any] = {pycurl.URL: _to_ascii(url), pycurl.HTTPHEADER: [*lines, "expect:"]}
+        except UnicodeError as error:
+            raise Failure(self._unreachable, str(error), fix="Check the base URL.") from None
+        curl = pycurl.Curl()
+        for option, value in (self._options | options).items():
+            curl.setopt(option, value)
+        if body is not None:
+            curl.setopt(pycurl.POSTFIELDS, body)
+        return curl
+
+    @property
+    def _unreachable(self) -> str:
+        return f"cannot be reached at {self.endpoint.address}"
+
+    def _to_failure(self, error: pycurl.error, curl: pycurl.Curl, was_connected: bool) -> Failure:
+        code, message = cast(tuple[int, str], error.args)
+        if code == pycurl.E_COULDNT_RESOLVE_PROXY:
+            message = pycurl.easy_strerror(code)  # the longer one may quote the proxy's password
+        elif code == pycurl.E_COULDNT_CONNECT and (number := curl.getinfo(pycurl.OS_ERRNO)):
+            message = os.strerror(number)
+        if was_connected:
+            return Failure("dropped the connection", message, fix="Try again.", retry=True)
+        if code == pycurl.E_SSL_CACERT_BADFILE:
+            return Failure("cannot load certificates", message, fix="Check SSL_CERT_FILE.")
+        if code == pycurl.E_PEER_FAILED_VERIFICATION:
+            return Failure(self._unreachable, message, fix="To trust a private authority, set SSL_CERT_FILE.")
+        if code == pycurl.E_URL_MALFORMAT:
+            return Failure(self._unreachable, message, fix="Check the base URL.")
+        fix = "Check the base URL, the network, and that the server is running."
+        return Failure(self._unreachable, message, fix=fix, retry=True)
+
+
+def _to_ascii(url: str) -> str:
+    """Encodes a URL's host by IDNA and the rest with percent signs. The wheels of libcurl do neither."""
+    if url.isascii():
+        return url
+    parts = urlsplit(url)
+    login, at, host = parts.netloc.rpartition("@")
+    url = parts._replace(netloc=login + at + host.encode("idna").decode()).geturl()
+    return "".join(each if each.isascii() else quote(each) for each in url)
 
 
 async def _with_timeout(work: Awaitable[_Result], seconds: float) -> _Result:
@@ -91,20 +125,10 @@ async def _with_timeout(work: Awaitable[_Result], seconds: float) -> _Result:
             timer.cancel()
 
 
-async def _read_error_body(chunks: AsyncIterator[bytes]) -> bytes:
+async def _read_error_body(transfer: Transfer) -> bytes:
     body = b""
-    with suppress(httpx.RequestError, TimeoutError):  # the status alone is enough to report
+    with suppress(pycurl.error, TimeoutError):  # the status alone is enough to report
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            while len(body) < MAX_ERROR_BYTES and (chunk := await anext(chunks, b"")):
+            while len(body) < MAX_ERROR_BYTES and (chunk := await transfer.take()):
                 body += chunk[: MAX_ERROR_BYTES - len(body)]
     return body
-
-
-def _root_cause(error: BaseException) -> str:
-    """Returns the OS error, such as "Connection refused", which httpx wraps in vaguer ones."""
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, ConnectionError) and cause.errno:
-            return os.strerror(cause.errno)
-        cause = cause.__cause__ or cause.__context__
-    return str(error) or ("timed out" if isinstance(error, httpx.TimeoutException) else "")

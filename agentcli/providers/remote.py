@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from agentcli.config.providers import Prices, check_headers
 from agentcli.core.errors import ProviderError, UsageError
 from agentcli.core.events import Notice
 from agentcli.core.messages import Json, Message, Usage, encode, to_json
-from agentcli.providers.batching import FRAME_PAUSE, SHORT_PAUSE
+from agentcli.providers.connection import Connection
 from agentcli.providers.endpoint import Endpoint
 from agentcli.providers.failures import Failure
 from agentcli.providers.fitting import fit, take_options
@@ -30,10 +29,8 @@ from agentcli.providers.model import (
 from agentcli.providers.reading import join_deltas, read_response
 from agentcli.providers.refusals import Refusals, effort_warnings
 from agentcli.providers.retries import Retries
+from agentcli.providers.transfer import FRAME_PAUSE, SHORT_PAUSE
 from agentcli.providers.wire import ProtocolModule, Reader
-
-if TYPE_CHECKING:
-    from agentcli.providers.connection import Connection
 
 _MAX_PAUSES = 10
 _IMPLAUSIBLE_BYTES_PER_TOKEN = 10  # prose and code run at 3 to 5
@@ -188,8 +185,6 @@ class RemoteModel:
 
     async def _send(self, attempt: _Attempt, endpoint: Endpoint) -> AsyncGenerator[Sequence[Event], None]:
         """Sends one request and yields its events, one list for each network read."""
-        from agentcli.providers.connection import Connection  # httpx would slow the start of a chat
-
         yield self._warnings.fresh(attempt.warnings)
         body, reader = encode(to_json(attempt.body)), attempt.reader
         self._connection = self._connection or Connection(self._endpoint)

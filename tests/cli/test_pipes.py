@@ -97,7 +97,7 @@ def test_a_reader_that_stops_reading_holds_up_neither_storage_nor_signals(home, 
 def test_a_piped_one_shot_imports_nothing_heavy(home):
     home.env["PYTHONPROFILEIMPORTTIME"] = "1"
     imported = {line.split("|")[-1].strip().split(".")[0] for line in home.run("run", "go").err.splitlines()}
-    assert "httpx" in imported
+    assert "pycurl" in imported
     assert not imported & {
         "prompt_toolkit",
         "rich",

@@ -27,7 +27,7 @@ def test_a_retry_goes_to_stderr_and_a_pipe_loads_no_terminal_library(home, serve
     assert outcome.out.strip() == "Hello."
     assert "Busy (retry 1 of 2" in outcome.err
     imported = {line.rpartition("|")[2].strip() for line in outcome.err.splitlines()}
-    assert imported & {"httpx", "pygments", "rich.markdown"} == {"httpx"}
+    assert imported & {"pycurl", "httpx", "pygments", "rich.markdown"} == {"pycurl"}
 
 
 def test_a_refused_key_is_neither_shown_nor_stored(home, server):

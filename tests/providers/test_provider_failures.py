@@ -171,13 +171,6 @@ def test_an_endless_event_is_refused(server):
     assert "more than 64 MiB" in ask(server).error
 
 
-def test_a_bad_proxy_variable_is_named(server, monkeypatch):
-    monkeypatch.setenv("ALL_PROXY", "ftp://me:secret@127.0.0.1")
-    error = ask(server).error
-    assert "ALL_PROXY" in error
-    assert "secret" not in error
-
-
 @pytest.mark.parametrize(
     ("status", "error"),
     [

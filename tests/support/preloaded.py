@@ -24,7 +24,7 @@ from importlib import import_module
 READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_")
 START_ENV = {"LANG": "C.UTF-8"}
 PACKAGES = ["app", "cli", "context", "loop", "providers", "threads", "tools", "ui", "workspace"]
-LIBRARIES = ["anyio._backends._asyncio", "httpcore", "jsonschema", "rich.table"]
+LIBRARIES = ["jsonschema", "rich.table"]
 NEED_EXTRAS = ("mcp_", "embedd")
 
 

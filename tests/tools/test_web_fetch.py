@@ -4,10 +4,7 @@ import asyncio
 import gzip
 import itertools
 import re
-import shutil
 import socket
-import ssl
-import subprocess
 
 import pytest
 
@@ -18,6 +15,7 @@ from agentcli.tools.web_fetch import web_fetch_tool
 from agentcli.tools.web_markdown import to_markdown
 from agentcli.workspace.workspace import Workspace
 
+from support.network import serve_tls
 from support.server import DROP, ModelServer, Reply, call, calls, say
 
 HTML = "<title>Guide</title><script>hidden()</script><h1>Café</h1><p>See <a href='next'>more</a>.</p>"
@@ -144,20 +142,13 @@ def test_the_connection_goes_to_the_address_that_was_judged(approved, site, monk
     assert [each.headers["host"] for each in site.requests] == [url.removeprefix("http://")]
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_a_certificate_is_checked_against_the_name_and_not_the_address(approved, site, tmp_path, monkeypatch):
-    make = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=localhost -addext"
-    subprocess.run(
-        [*make.split(), "subjectAltName=DNS:localhost"], cwd=tmp_path, check=True, capture_output=True
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
-    site._server.socket = context.wrap_socket(site._server.socket, server_side=True)
+    certificate = serve_tls(site, tmp_path)
     site.script(page("Secure."))
     by_name = f"https://{site.host.replace('127.0.0.1', 'localhost')}"
     with pytest.raises(ToolError, match="cannot connect"):
         approved()(by_name)
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     assert "Secure." in approved()(by_name)
     with pytest.raises(ToolError, match="mismatch"):
         approved()(f"https://{site.host}")
