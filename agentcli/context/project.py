@@ -1,7 +1,9 @@
 """Project context: the environment, instruction files and skills that an agent is told of."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
 
 from agentcli.config.settings import Settings
@@ -34,7 +36,12 @@ class Project:
         return environment.environment(self._files.workspace)
 
     async def git_state(self) -> str:
-        return await in_thread(lambda: environment.git_state(self._files.workspace.directory))
+        """Asks git, and meanwhile loads the HTTP client, which is needed next."""
+        directory = self._files.workspace.directory
+        state, _ = await asyncio.gather(
+            in_thread(lambda: environment.git_state(directory)), _load_http_client()
+        )
+        return state
 
     def instructions(self, also: Iterable[Path]) -> dict[Path, str]:
         """The instructions from the root down to the working directory, and of the project's folders in `also`."""
@@ -54,3 +61,7 @@ class Project:
 
     def _warn(self, warning: str) -> None:
         self._warnings.setdefault(warning, False)
+
+
+async def _load_http_client() -> None:
+    import_module("agentcli.providers.connection")

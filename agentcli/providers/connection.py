@@ -13,7 +13,7 @@ from agentcli.providers.endpoint import Endpoint
 from agentcli.providers.failures import MAX_ERROR_BYTES, Failure, http_failure
 from agentcli.providers.limits import check_response_size
 from agentcli.providers.network import network_options
-from agentcli.providers.transfer import SHORT_PAUSE, Transfer
+from agentcli.providers.transfer import FRAME_PAUSE, SHORT_PAUSE, Transfer
 
 _CONNECT_TIMEOUT = 15
 _YEAR = 365 * 86400
@@ -40,13 +40,17 @@ class Connection:
         self._pool = pycurl.AsyncCurlMulti()
 
     async def send(
-        self, url: str, headers: dict[str, str], body: bytes | None, longest_pause: float = SHORT_PAUSE
+        self, url: str, headers: dict[str, str], body: bytes | None, *, in_frames: bool = False
     ) -> AsyncGenerator[bytes, None]:
-        """Sends a POST, or a GET if there is no body, and yields the response in chunks. Raises `Failure`."""
+        """Sends a POST, or a GET if there is no body, and yields the response in chunks. Raises `Failure`.
+
+        `in_frames` says that the response is only shown, so chunks need not come faster than a screen is drawn.
+        """
         stall = self.endpoint.config.stall_timeout
+        longest_pause = min(FRAME_PAUSE if in_frames else SHORT_PAUSE, stall / 4)
         with (
             closing(self._prepare(url, headers, body)) as curl,
-            Transfer(self._pool, curl, min(longest_pause, stall / 4)) as transfer,
+            Transfer(self._pool, curl, longest_pause) as transfer,
         ):
             try:
                 await _with_timeout(transfer.wait_for_headers(), stall)

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from agentcli.config.providers import Prices, check_headers
 from agentcli.core.errors import ProviderError, UsageError
 from agentcli.core.events import Notice
 from agentcli.core.messages import Json, Message, Usage, encode, to_json
-from agentcli.providers.connection import Connection
 from agentcli.providers.endpoint import Endpoint
 from agentcli.providers.failures import Failure
 from agentcli.providers.fitting import fit, take_options
@@ -29,8 +29,10 @@ from agentcli.providers.model import (
 from agentcli.providers.reading import join_deltas, read_response
 from agentcli.providers.refusals import Refusals, effort_warnings
 from agentcli.providers.retries import Retries
-from agentcli.providers.transfer import FRAME_PAUSE, SHORT_PAUSE
 from agentcli.providers.wire import ProtocolModule, Reader
+
+if TYPE_CHECKING:
+    from agentcli.providers.connection import Connection
 
 _MAX_PAUSES = 10
 _IMPLAUSIBLE_BYTES_PER_TOKEN = 10  # prose and code run at 3 to 5
@@ -185,11 +187,14 @@ class RemoteModel:
 
     async def _send(self, attempt: _Attempt, endpoint: Endpoint) -> AsyncGenerator[Sequence[Event], None]:
         """Sends one request and yields its events, one list for each network read."""
+        from agentcli.providers.connection import Connection  # libcurl would slow the start of a chat
+
         yield self._warnings.fresh(attempt.warnings)
         body, reader = encode(to_json(attempt.body)), attempt.reader
         self._connection = self._connection or Connection(self._endpoint)
-        pause = FRAME_PAUSE if attempt.request.joins_deltas else SHORT_PAUSE
-        chunks = self._connection.send(attempt.url, endpoint.all_headers(), body, pause)
+        chunks = self._connection.send(
+            attempt.url, endpoint.all_headers(), body, in_frames=attempt.request.joins_deltas
+        )
         async with aclosing(chunks), aclosing(read_response(chunks, reader, endpoint)) as batches:
             async for events in batches:
                 if attempt.warnings_if_accepted and (events or reader.complete):

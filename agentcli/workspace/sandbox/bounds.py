@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
@@ -36,7 +36,9 @@ class Bounds:
     """Rules for resolved paths. The nearest rule above a path decides, and a path with none may be read."""
 
     directory: Path
-    rules: dict[Path, Access]
+    rules: dict[Path, Access] = field(default_factory=dict)
+    # The same rules for looking up, which is many times quicker with a path's parts than with its parents.
+    _by_parts: dict[tuple[str, ...], Access] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -53,18 +55,20 @@ class Bounds:
         own_data = [data, paths.data_directory(), platformdirs.user_data_path("agentcli")]
         own = [config_path, paths.config_path(), own_config / "config.toml", *own_data]
         private = [_resolved(path) for path in (*map(Path, key_places()), *own)]
-        bounds = cls(directory, dict.fromkeys(private, Access.HIDDEN))
+        bounds = cls(directory)
+        for path in private:
+            bounds._set(path, Access.HIDDEN)
         if (project := project_of(directory)).parent == _resolved(data) / "worktrees":
-            bounds.rules[project] = Access.READ
+            bounds._set(project, Access.READ)
         elif place := next(filter(directory.is_relative_to, private), None):
             raise UsageError(f"--auto is refused in {place}, which the sandbox hides")
         for path in filter(None, [directory, temporary, *map(_writable, config.writable)]):
-            bounds.rules[path] = Access.WRITE
+            bounds._set(path, Access.WRITE)
         bounds._protect_code(own_config)
         for path in own:
             bounds._refuse_replaceable_link(path)
         for path in (*own, *(directory / os.path.expanduser(each) for each in config.hidden)):
-            bounds.rules[_resolved(path)] = Access.HIDDEN
+            bounds._set(_resolved(path), Access.HIDDEN)
         if bounds.access(directory) is not Access.WRITE:
             raise UsageError(f"--auto is refused in {directory}, which the sandbox protects")
         for path in (own_config, *own_data):  # only what exists can be protected by a mount
@@ -77,10 +81,9 @@ class Bounds:
         return [path for path, access in self.rules.items() if access is Access.WRITE]
 
     def access(self, path: Path) -> Access:
-        if _FOLDS_CASE:
-            folded = {Path(str(each).casefold()): access for each, access in self.rules.items()}
-            return _nearest(folded, Path(str(path).casefold()))
-        return _nearest(self.rules, path)
+        parts = _parts(path)
+        nearest_first = (parts[:length] for length in range(len(parts), 0, -1))
+        return next(filter(None, map(self._by_parts.get, nearest_first)), Access.READ)
 
     def outermost_first(self) -> list[tuple[Path, Access]]:
         """Lists the rules in an order in which later ones win.
@@ -105,16 +108,19 @@ class Bounds:
         writable = {each for each in set().union(*above.values()) if self.access(each) is Access.WRITE}
         return {path: [each for each in folders if each in writable] for path, folders in above.items()}
 
+    def _set(self, path: Path, access: Access) -> None:
+        self.rules[path] = self._by_parts[_parts(path)] = access
+
     def _protect_code(self, own_config: Path) -> None:
         """Makes read-only the places from which git or agentcli would run code outside the sandbox."""
         for path in map(_resolved, (sys.prefix, str(_PACKAGE))):
-            if self.access(path) is Access.WRITE:
-                self.rules.setdefault(path, Access.READ)  # `[sandbox] writable` may name it
+            if self.access(path) is Access.WRITE and path not in self.rules:  # `writable` may name it
+                self._set(path, Access.READ)
         repositories = {self.directory, *_repositories(self.directory)}
         for path in (own_config, *(each for folder in repositories for each in git_paths(folder))):
             self._refuse_replaceable_link(path)
             if self.access(path := _resolved(path)) is Access.WRITE:
-                self.rules[path] = Access.READ
+                self._set(path, Access.READ)
 
     def _refuse_replaceable_link(self, path: Path) -> None:
         for link in filter(os.path.islink, (path, *path.parents)):
@@ -157,8 +163,8 @@ def _head(path: Path) -> bytes:
     return b""
 
 
-def _nearest(rules: Mapping[Path, Access], path: Path) -> Access:
-    return next((rules[each] for each in (path, *path.parents) if each in rules), Access.READ)
+def _parts(path: Path) -> tuple[str, ...]:
+    return tuple(map(str.casefold, path.parts)) if _FOLDS_CASE else path.parts
 
 
 def _writable(name: str) -> Path:
