@@ -109,10 +109,25 @@ def test_a_piped_one_shot_imports_nothing_heavy(home):
     }
 
 
-@pytest.mark.parametrize("trap", ["type('A', (), {'a': Trap()})", "Trap()"], ids=["wrapped", "dropped"])
+# As on a busy machine, the thread that sends a dropped signal again does so before its `start` has returned.
+SLOW_START = """
+import threading, time
+def start(timer):
+    del threading.Timer.start
+    timer.start()
+    time.sleep(0.2)
+threading.Timer.start = start
+"""
+
+
+@pytest.mark.parametrize(
+    "trap",
+    ["type('A', (), {'a': Trap()})", "Trap()", f"{SLOW_START}Trap()"],
+    ids=["wrapped", "dropped", "dropped twice"],
+)
 def test_term_during_start_up_is_143_wherever_it_lands(home, server, trap):
     """Python wraps an exception from `__set_name__`, and drops one from `__del__`. Imports run both."""
-    method = "__del__" if trap == "Trap()" else "__set_name__"
+    method = "__del__" if trap.endswith("Trap()") else "__set_name__"
     (home.dir / "hook.py").write_text(
         f"import signal\nclass Trap:\n    def {method}(*_):\n        signal.raise_signal(15)\n{trap}\n"
         "def check(call):\n    pass\n"
