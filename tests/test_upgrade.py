@@ -38,7 +38,7 @@ def report(ctx):
     return f"RESULT-report-{{ctx.request_context['user']}}-END"
 """
 BUILD = (
-    'gate() { until [ -e "gate-$1" ]; do sleep 0.02; done; }; echo build >> ran; '
+    'gate() { until [ -e "gate-$1" ]; do sleep 0.1; done; }; echo build >> ran; '
     "gate first; echo MATCH-first; gate second; echo MATCH-second; gate build; echo RESULT-build-END"
 )
 RESULTS = ["build", "report-ada", "deploy-north", "helper-[slow]", "helper-[queued]", "helper-risky"]

@@ -89,7 +89,7 @@ def test_attach_exits_with_a_detached_failure_whatever_else_goes_on(home, server
 
 def test_attach_judges_a_detached_run_by_how_things_stand_now(home, server):
     home.configure(
-        script_tool("tool", "until [ -e gate-a ]; do sleep 0.02; done; false", "background = true"), ["tool"]
+        script_tool("tool", "until [ -e gate-a ]; do sleep 0.1; done; false", "background = true"), ["tool"]
     )
     server.script(call("tool"), say("Ok."))
     home.run("run", "--detach", "--max-idle", "10ms", "--thread", "t", "go")

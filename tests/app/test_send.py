@@ -56,7 +56,7 @@ def test_what_a_run_leaves_untaken_starts_another(home, server):
 
 def test_a_slow_command_becomes_a_job_to_make_way(home, server):
     home.configure('[jobs]\nauto_after = "1h"', tools=["shell"])
-    waiting = "touch began; until [ -e gate-a ]; do sleep 0.02; done; echo OUT-$((1+1))"
+    waiting = "touch began; until [ -e gate-a ]; do sleep 0.1; done; echo OUT-$((1+1))"
     server.script(call("shell", command=waiting), say("Heard."), say("Done."))
     run = home.start("run", "--until-idle", "-y", "--thread", "t", "go")
     wait_for((home.dir / "began").exists)
@@ -123,7 +123,7 @@ def test_a_damaged_message_harms_only_itself(home, server):
 
 def test_a_run_that_only_attends_a_server_keeps_its_approvals_from_a_message(home, server):
     home.configure(tools=["shell"])
-    serving = "until [ -e gate-a ]; do sleep 0.02; done"
+    serving = "until [ -e gate-a ]; do sleep 0.1; done"
     server.script(
         *(call("shell", command=serving, _background={"wait": False}), say("Up.")),
         *(call("shell", command="mkdir given"), call("shell", command="touch asked"), say("Heard.")),

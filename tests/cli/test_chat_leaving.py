@@ -9,7 +9,7 @@ from support.pty_chat import PtyChat
 from support.server import DONE, Reply, call, delta, say, sse
 from support.terminal import Chat
 
-SLOW = "echo began >> ran; until [ -e gate-a ]; do sleep 0.02; done; echo OUT-$((1+1))"
+SLOW = "echo began >> ran; until [ -e gate-a ]; do sleep 0.1; done; echo OUT-$((1+1))"
 NEVER_A_JOB = "[tools.shell]\nbackground = false"
 
 

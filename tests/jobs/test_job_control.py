@@ -90,7 +90,7 @@ def test_after_a_reboot_jobs_are_failed_and_stay_so(home, server):
 
 def test_a_flood_of_output_is_capped_on_disk_and_in_memory(home, server):
     flood = "yes 0123456789abcdef | head -c 300000000; echo THE-END; touch done"
-    gate = "until [ -e gate-a ]; do sleep 0.02; done"
+    gate = "until [ -e gate-a ]; do sleep 0.1; done"
     home.configure(script_tool("tool", f"{flood}; {gate}", "background = true"), tools=["tool"])
     server.script(call("tool"), say("Ok."))
     running = home.start("run", "--until-idle", "go")

@@ -17,7 +17,7 @@ from support.home import REPOSITORY, Running, script_tool, wait_for, with_few_re
 from support.server import call, calls, say
 from support.temporal import by_tool, is_gone
 
-SERVER = "(until [ -e gate-a ]; do sleep 0.02; done; echo SERVING; exec sleep 600)"
+SERVER = "(until [ -e gate-a ]; do sleep 0.1; done; echo SERVING; exec sleep 600)"
 
 
 def test_what_the_model_gets_of_failures_progress_lines_and_odd_results(home, server):
@@ -65,7 +65,7 @@ def test_what_a_shell_line_leaves_running_becomes_a_job(home, server, redirectio
 
 
 def test_the_model_hears_when_what_was_left_running_exits(home, server):
-    script = "(until [ -e gate-a ]; do sleep 0.02; done; echo CRASHED) & exit 3"
+    script = "(until [ -e gate-a ]; do sleep 0.1; done; echo CRASHED) & exit 3"
     home.configure(script_tool("tool", script), ["tool"])
     server.script(call("tool"), say("Ok."))
     home.run("run", "go")
@@ -79,7 +79,7 @@ def test_the_model_hears_when_what_was_left_running_exits(home, server):
 def test_a_slow_pattern_harms_no_other_job_and_a_prompt_matches(home, server):
     slow = "background = true\nwake_on = '^(a|a)+$|^(\\w+\\s?)+: error'\ntimeout = '1s'"
     tables = script_tool("slow", f"yes {'a' * 63}!", slow)
-    prompt = "printf 'Password: '; until [ -e gate-a ]; do sleep 0.02; done"
+    prompt = "printf 'Password: '; until [ -e gate-a ]; do sleep 0.1; done"
     home.configure(
         tables + script_tool("asks", prompt, "background = true\nwake_on = 'word: $'"), ["slow", "asks"]
     )

@@ -34,7 +34,7 @@ def test_running_out_of_tries_is_exit_3_and_status_shows_it(home, server):
 
 
 def test_a_pass_does_not_count_if_a_turn_came_after_its_start(home, server):
-    check = "echo try >> tries; until [ -e gate-a ]; do sleep 0.02; done"
+    check = "echo try >> tries; until [ -e gate-a ]; do sleep 0.1; done"
     run = home.start("run", "--thread", "t", "--jsonl", "--check", check, "go")
     wait_for((home.dir / "tries").exists)
     home.run("send", "--thread", "t", "one more change")
@@ -50,7 +50,7 @@ def test_the_check_of_a_killed_run_is_judged_by_the_next(home, server):
         "--thread",
         "t",
         "--check",
-        "echo try >> tries; until [ -e gate-a ]; do sleep 0.02; done",
+        "echo try >> tries; until [ -e gate-a ]; do sleep 0.1; done",
         "go",
     )
     wait_for((home.dir / "tries").exists)

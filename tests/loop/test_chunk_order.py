@@ -12,7 +12,7 @@ CALL = (
     "start step-start tool-call-input-streaming-start tool-call-delta tool-call-input-streaming-end tool-call"
 )
 STARTED = f"{CALL} background-task-started background-task-running tool-result step-finish {TEXT}"
-GATE = "until [ -e gate-a ]; do sleep 0.02; done; "
+GATE = "until [ -e gate-a ]; do sleep 0.1; done; "
 
 
 def order(outcome):

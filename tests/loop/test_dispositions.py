@@ -5,7 +5,7 @@ import pytest
 from support.home import script_tool
 from support.server import call, calls, refuse, say
 
-GATED = "echo once >> ran; until [ -e gate-a ]; do sleep 0.02; done; echo DONE"
+GATED = "echo once >> ran; until [ -e gate-a ]; do sleep 0.1; done; echo DONE"
 
 
 def background_offered(request):

@@ -11,7 +11,7 @@ from support.server import Reply, call, calls, delta, ending, say
 
 
 def test_calls_of_one_step_run_concurrently(home, server):
-    meet = "touch {0}; until [ -e {1} ]; do sleep 0.02; done; echo {0}"
+    meet = "touch {0}; until [ -e {1} ]; do sleep 0.1; done; echo {0}"
     home.configure(
         script_tool("a", meet.format("a", "b")) + script_tool("b", meet.format("b", "a")), tools="ab"
     )

@@ -7,7 +7,7 @@ from support.home import wait_for
 from support.server import call, calls, say
 
 SERVER = (
-    "until [ -e gate-a ]; do sleep 0.02; done; echo ERROR-$((1+1)); until [ -e gate-b ]; do sleep 0.02; done"
+    "until [ -e gate-a ]; do sleep 0.1; done; echo ERROR-$((1+1)); until [ -e gate-b ]; do sleep 0.1; done"
 )
 
 

@@ -40,7 +40,7 @@ parameters.text = {{ type = "string" }}
 [tools.job]
 description = "A long job."
 command = [
-    "sh", "-c", 'echo "$1" >> ran; until [ -e "gate-$1" ]; do sleep 0.02; done; echo "RESULT-$1-END"',
+    "sh", "-c", 'echo "$1" >> ran; until [ -e "gate-$1" ]; do sleep 0.1; done; echo "RESULT-$1-END"',
     "sh", "{{name}}",
 ]
 parameters.name = {{ type = "string" }}
@@ -51,11 +51,12 @@ background = true
 
 
 def wait_for(condition, what="the condition", seconds=30):
-    """Polls until `condition` gives something true, and returns that."""
-    deadline = time.monotonic() + seconds
+    """Polls until `condition` gives something true, and returns that. It slows down, to leave the cores free."""
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, f"never saw {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.15)
     return value
 
 
@@ -152,6 +153,7 @@ class Home:
         self.config = directory / "config.toml"
         self.data = directory / "data"
         self.started = []
+        self._older = set(psutil.process_iter())
         self.env = {
             "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
             "HOME": str(directory),
@@ -232,12 +234,12 @@ class Home:
         forks = [each for each in self.started if isinstance(each, preloaded.Fork) and each.poll() is None]
         pids = {each.pid for each in forks if text in " ".join(map(str, each.args))}
         found = []
-        for process in psutil.process_iter():
+        for process in set(psutil.process_iter()) - self._older:
             with contextlib.suppress(psutil.Error):  # it may end as we look
-                is_ours = process.environ().get("HOME") == str(self.dir) and process != psutil.Process()
+                is_ours = process.environ().get("HOME") == str(self.dir)
                 if process.pid in pids or (is_ours and text in " ".join(process.cmdline())):
                     found.append(process)
-        return found
+        return sorted(found, key=lambda process: process.pid)
 
     def kill_all(self):
         while leftovers := self.processes():

@@ -81,7 +81,7 @@ def test_an_edit_while_the_model_answers_is_the_users(checkout):
 
 
 def test_a_jobs_changes_count_though_no_run_saw_it_end(checkout, home):
-    line = "until [ -e ../gate-a ]; do sleep 0.02; done; echo late >> a.txt"
+    line = "until [ -e ../gate-a ]; do sleep 0.1; done; echo late >> a.txt"
     home.server.script(call("shell", command=line, _background={"disposition": "deferred"}), say("Started."))
     running = home.start("run", "-y", "--jsonl", "--thread", "t", "go", cwd=checkout.dir)
     running.wait_for_turns(1)

@@ -69,7 +69,7 @@ def test_a_check_stays_inside_when_send_wakes_the_thread_without_auto(checkout, 
 
 
 def test_a_server_that_writes_to_its_own_log_lives_on_as_a_job(checkout, home):
-    line = "exec > log 2>&1; (until test -e gate; do sleep 0.02; done; echo SERVING; sleep 600) &"
+    line = "exec > log 2>&1; (until test -e gate; do sleep 0.1; done; echo SERVING; sleep 600) &"
     [told] = checkout.results(shell(line))
     [job] = home.run("jobs", "list", "--jsonl").chunks
     checkout.write({"gate": ""})
