@@ -28,7 +28,7 @@ def _proxy_for(url: SplitResult) -> str:
     """The proxy's URL, or "" for none. libcurl's own reading would leave out HTTP_PROXY, and ports in NO_PROXY."""
     proxies = getproxies()
     text = proxies.get(url.scheme) or proxies.get("all")
-    if not text or proxy_bypass(url.netloc.rpartition("@")[2]):
+    if not text or _is_exempt(url, proxies.get("no", "")):
         return ""
     try:
         proxy = urlsplit(text if "://" in text else f"http://{text}")
@@ -41,6 +41,15 @@ def _proxy_for(url: SplitResult) -> str:
     raise ProviderError(  # the URL is not quoted, since it may hold a password
         "cannot use the proxy: its URL is not valid\nCheck HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY."
     )
+
+
+def _is_exempt(url: SplitResult, no_proxy: str) -> bool:
+    """Says whether NO_PROXY names `url`. `proxy_bypass` alone would miss a URL, and a `*` among other entries."""
+    address = url.netloc.rpartition("@")[2].lower()
+    hosts = (address, address.removesuffix(f":{url.port}"))
+    names = {"*", *(f"{scheme}://{host}" for scheme in (url.scheme, "all") for host in hosts)}
+    entries = (each.strip().rstrip("/").lower() for each in no_proxy.split(","))
+    return not names.isdisjoint(entries) or bool(proxy_bypass(address))
 
 
 def _certificates() -> tuple[str | None, str | None]:

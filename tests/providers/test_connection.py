@@ -76,11 +76,24 @@ def test_plain_http_goes_through_the_proxy(server, monkeypatch, variable):
     assert server.requests == []
 
 
-@pytest.mark.parametrize("hosts", ["*", "localhost", "wiki.test, localhost", "localhost:{port}"])
+@pytest.mark.parametrize(
+    "hosts",
+    [
+        *("*", "wiki.test, *", "localhost", "wiki.test, localhost", "localhost:{port}"),
+        *("https://localhost", "https://localhost:{port}/", "all://localhost"),
+    ],
+)
 def test_no_proxy_names_what_is_reached_directly(secure, tunnel, monkeypatch, hosts):
     monkeypatch.setenv("HTTPS_PROXY", f"http://{tunnel.address}")
     monkeypatch.setenv("NO_PROXY", hosts.format(port=secure.url.removesuffix("/v1").rpartition(":")[2]))
     assert (ask(secure).text, tunnel.requests) == ("Hello.", [])
+
+
+@pytest.mark.parametrize("hosts", ["wiki.test", "localhost:1", "http://localhost", "https://localhost:1"])
+def test_no_proxy_for_another_host_port_or_scheme_leaves_the_proxy(secure, tunnel, monkeypatch, hosts):
+    monkeypatch.setenv("HTTPS_PROXY", f"http://{tunnel.address}")
+    monkeypatch.setenv("NO_PROXY", hosts)
+    assert (ask(secure).text, len(tunnel.requests)) == ("Hello.", 1)
 
 
 def test_a_tunnel_sees_no_key_and_its_answer_is_not_taken_for_the_provider_s(
