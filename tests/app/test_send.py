@@ -40,7 +40,9 @@ def test_a_running_turn_gets_it_at_its_next_step_and_a_queued_one_after_its_end(
     assert run.finish().out == "First.\n\nSecond.\n"
     assert [users(each) for each in server.requests] == [["go"], ["go", "now"], ["go", "now", "later"]]
     server.assert_each_request_extends_the_last()
-    assert not home.processes()
+    assert not home.processes("--detach")
+    home.wait_until_quiet()  # the supervisor leaves a moment after its run
+    assert len(server.requests) == 3
 
 
 def test_what_a_run_leaves_untaken_starts_another(home, server):
