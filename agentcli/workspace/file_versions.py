@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -110,6 +111,12 @@ def obstructed(top: Path, wanted: Versions) -> set[str]:
 
 def write_files(git: Git, wanted: Versions) -> None:
     """Writes and removes files, all or none. Each is made aside first, so a full disk changes nothing."""
+    # Python waits for a pool's thread at exit, so Ctrl-C cannot leave while the originals lie aside.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_write_files, git, wanted).result()
+
+
+def _write_files(git: Git, wanted: Versions) -> None:
     top = git.directory
     with TemporaryDirectory(prefix=".agentcli-", dir=top) as aside, ExitStack() as rollback:
         with scratch_index(git, wanted) as scratch:
