@@ -8,10 +8,10 @@ from pathlib import Path
 
 from agentcli.core.errors import AgentError
 from agentcli.core.files import project_of
-from agentcli.workspace.workspace import Workspace, find_program
+from agentcli.workspace.workspace import Workspace, find_program, trusted_folders
 
 _SETTINGS = (
-    "core.fsmonitor=false",
+    "core.fsmonitor=",  # before 2.35, git takes "false" for a program
     f"core.hooksPath={os.devnull}",
     "gc.auto=0",
     "maintenance.auto=false",
@@ -45,7 +45,9 @@ class GitError(AgentError):
 
 def git_environment() -> dict[str, str]:
     """Returns the environment that every command from `git_command` needs."""
-    return {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ} | _OWN_VARIABLES
+    kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    path = os.pathsep.join(trusted_folders(os.get_exec_path(), _projects()))
+    return kept | _OWN_VARIABLES | {"PATH": path}
 
 
 def git_command(directory: Path, *arguments: str) -> list[str]:
@@ -123,13 +125,16 @@ def _command(directory: Path, arguments: tuple[str, ...], subcommand: str, overr
 
 def _program(directory: Path) -> str:
     """Finds git outside the project, where a sandboxed command could have put its own, as in `.venv/bin`."""
-    # A folder that holds one of these is no project.
-    usual = [Path(os.path.expanduser("~")), Path("/usr/bin")]
-    folders = map(project_of, {directory, Workspace.at(None).directory})
-    projects = [folder for folder in folders if not any(each.is_relative_to(folder) for each in usual)]
-    if not (program := find_program("git", avoiding=projects)):
+    if not (program := find_program("git", avoiding=_projects(directory))):
         raise FileNotFoundError(errno.ENOENT, "git is not on the PATH")
     return program
+
+
+def _projects(*directories: Path) -> list[Path]:
+    # A folder that holds one of these is no project.
+    usual = [Path(os.path.expanduser("~")), Path("/usr/bin")]
+    folders = map(project_of, {*directories, Workspace.at(None).directory})
+    return [folder for folder in folders if not any(each.is_relative_to(folder) for each in usual)]
 
 
 def _without_drivers(directory: Path, subcommand: str, variables: Mapping[str, str]) -> list[str]:

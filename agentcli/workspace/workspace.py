@@ -80,9 +80,23 @@ class Workspace:
 
 def find_program(name: str, avoiding: Sequence[Path]) -> str | None:
     """Finds a program on the PATH, but not in folders where a sandboxed command could have put one of its own."""
-    for folder in filter(os.path.isabs, os.get_exec_path()):
-        if found := shutil.which(name, path=folder):
-            forms = [Path(found), Path(os.path.realpath(folder)), Path(os.path.realpath(found))]
-            if not any(form.is_relative_to(place) for form in forms for place in avoiding):
+    for folder in os.get_exec_path():
+        if (found := shutil.which(name, path=folder)) and trusted_folders([folder], avoiding):
+            target = Path(os.path.realpath(found))
+            if not any(target.is_relative_to(place) for place in avoiding):
                 return found
     return None
+
+
+def trusted_folders(folders: Iterable[str], avoiding: Sequence[Path]) -> list[str]:
+    """Drops from a search path what is relative, lies in one of some places, or holds any project's dependencies."""
+
+    def is_trusted(folder: Path) -> bool:
+        is_dependency = "node_modules" in folder.parts or os.path.exists(folder.parent / "pyvenv.cfg")
+        return not (is_dependency or any(folder.is_relative_to(place) for place in avoiding))
+
+    return [
+        each
+        for each in filter(os.path.isabs, folders)
+        if is_trusted(Path(each)) and is_trusted(Path(os.path.realpath(each)))
+    ]
