@@ -4,8 +4,8 @@ import os
 import subprocess
 import tempfile
 from asyncio import wait_for
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +13,23 @@ from agentcli.core.concurrency import in_thread
 from agentcli.core.errors import AgentError
 from agentcli.core.messages import Json, encode, new_id, to_json
 from agentcli.workspace.processes import stop_tree
-from agentcli.workspace.workspace import Streams, Workspace
+from agentcli.workspace.sandbox.entering import Entrance
+from agentcli.workspace.workspace import Streams, Workspace, start_process
 
 _SCRIPT_TIMEOUT = 60
 _READ_SIZE = 1 << 15
+
+
+@contextmanager
+def in_view(
+    workspace: Workspace, argv: Sequence[str], environment: dict[str, str]
+) -> Iterator[tuple[Sequence[str], dict[str, str]]]:
+    """Gives the command and environment that run `argv` outside the sandbox, where it sees the workspace's worktree."""
+    if not (spec := workspace.view and workspace.view.spec()):
+        yield argv, environment
+        return
+    with closing(Entrance(spec, workspace.directory, argv, environment)) as entrance:
+        yield entrance.argv, entrance.environment
 
 
 @asynccontextmanager
@@ -27,16 +40,18 @@ async def _running(
     mark = new_id()
     if not workspace.directory.is_dir():  # the user's own commands still run when no tool can
         workspace = replace(workspace, directory=Path("/"))
-    try:
-        process = workspace.start(argv, mark, streams)
-    except OSError as error:
-        raise AgentError(f"cannot start {argv[0]}: {error.strerror}") from None
-    try:
-        yield process
-    finally:
-        if process.returncode is None:
-            await in_thread(lambda: stop_tree([mark], leader=process.pid, grace=0))
-            process.poll()
+    with ExitStack() as held:
+        try:
+            command, environment = held.enter_context(in_view(workspace, argv, workspace.environment(mark)))
+            process = start_process(command, workspace.directory, environment, streams)
+        except OSError as error:
+            raise AgentError(f"cannot start {argv[0]}: {error.strerror or error}") from None
+        try:
+            yield process
+        finally:
+            if process.returncode is None:
+                await in_thread(lambda: stop_tree([mark], leader=process.pid, grace=0))
+                process.poll()
 
 
 async def run_script(workspace: Workspace, command: list[str], payload: Json, config_folder: Path) -> str:

@@ -1,10 +1,10 @@
-"""Versions of files as git objects: reading them from a folder, showing them as a patch, and writing them back."""
+"""Versions of files as git objects: reading them from a folder, and showing them as a patch."""
 
 import os
+import re
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -13,6 +13,9 @@ from agentcli.workspace.git import Git
 
 # Tools make these in bulk, also in folders that have no .gitignore to name them.
 ALWAYS_IGNORED = ("__pycache__/", "node_modules/", ".venv/", ".DS_Store")
+COPIED_LIST = (
+    "agentcli-copied"  # in a worktree's git directory: patterns for the ignored files that it was given
+)
 SUBMODULE = "160000"
 _MAX_PATHSPECS = 50  # git tries each pathspec on each entry
 
@@ -34,6 +37,24 @@ def split_paths(output: bytes) -> list[str]:
     return os.fsdecode(output).split("\0")[:-1]
 
 
+def literal_patterns(paths: Iterable[str]) -> bytes:
+    """Returns lines for an ignore file that match just these paths."""
+    escaped = (re.sub(r"([\\*?\[ ])", r"\\\1", path) for path in paths)
+    return os.fsencode("".join("/" + re.sub(r"[\r\n]", "?", path) + "\n" for path in escaped))
+
+
+def is_within(path: str, places: Container[str]) -> bool:
+    """Tells whether a relative path is one of some others, or lies below one."""
+    while path and path not in places:
+        path = path.rpartition("/")[0]
+    return bool(path)
+
+
+def is_direct(path: Path) -> bool:
+    """Tells whether an absolute path leads through no symlink."""
+    return os.path.realpath(path) == str(path)
+
+
 def object_id(version: str) -> str:
     return version.partition(" ")[2]
 
@@ -48,6 +69,10 @@ def read_raw_diff(output: bytes) -> list[Change]:
         )
         changes.append(Change(path, before, after))
     return changes
+
+
+def changes_between(git: Git, old: str, new: str) -> list[Change]:
+    return read_raw_diff(git.output("diff-tree", "-r", "--raw", "-z", old, new))
 
 
 def file_status(top: Path, path: str) -> os.stat_result | None:
@@ -102,59 +127,12 @@ def obstructed(top: Path, wanted: Versions) -> set[str]:
         for parent in (top / each for each in reversed(Path(path).parents[:-1])):
             if parent.is_symlink() or (parent.exists() and not parent.is_dir()):
                 return parent not in removed
-        if _is_folder(top / path):
-            return not all(each in removed or _is_folder(each) for each in (top / path).rglob("*"))
+        if is_folder(top / path):
+            return not all(each in removed or is_folder(each) for each in (top / path).rglob("*"))
         return False
 
     return {path for path, version in wanted.items() if version and is_obstructed(path)}
 
 
-def write_files(git: Git, wanted: Versions) -> None:
-    """Writes and removes files, all or none. Each is made aside first, so a full disk changes nothing."""
-    # Python waits for a pool's thread at exit, so Ctrl-C cannot leave while the originals lie aside.
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(_write_files, git, wanted).result()
-
-
-def _write_files(git: Git, wanted: Versions) -> None:
-    top = git.directory
-    with TemporaryDirectory(prefix=".agentcli-", dir=top) as aside, ExitStack() as rollback:
-        with scratch_index(git, wanted) as scratch:
-            scratch.output("checkout-index", "--all", f"--prefix={aside}/new/")
-
-        def move(source: Path, target: Path) -> None:
-            source.rename(target)
-            rollback.callback(target.rename, source)
-
-        # Removals come first, as a file may take the place of a folder, or a folder that of a file.
-        for number, (path, version) in enumerate(sorted(wanted.items(), key=lambda item: bool(item[1]))):
-            target, new = top / path, Path(aside, "new", path)
-            old = file_status(top, path)
-            if old or (version and _is_folder(target)):
-                move(target, Path(aside, str(number)))
-            if version:
-                for folder in (each for each in reversed(target.parents) if not each.exists()):
-                    folder.mkdir()
-                    rollback.callback(folder.rmdir)
-                if old and stat.S_ISREG(old.st_mode) and not new.is_symlink():
-                    _copy_permissions(old, new)
-                move(new, target)
-        rollback.pop_all()
-    for path in (path for path, version in wanted.items() if version is None):
-        with suppress(OSError):  # it stops at the first folder that is not empty
-            for folder in Path(path).parents[:-1]:
-                (top / folder).rmdir()
-
-
-def _is_folder(path: Path) -> bool:
+def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
-
-
-def _copy_permissions(old: os.stat_result, new: Path) -> None:
-    """Git knows only whether a file is executable, so the owner and the other bits come from the file it replaces."""
-    mode = stat.S_IMODE(old.st_mode)
-    if (mode ^ new.stat().st_mode) & stat.S_IXUSR:
-        mode = mode & ~0o111 if mode & stat.S_IXUSR else mode | (mode & 0o444) >> 2
-    with suppress(PermissionError):
-        os.chown(new, old.st_uid, old.st_gid)
-    new.chmod(mode)

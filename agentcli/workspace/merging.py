@@ -5,14 +5,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from agentcli.workspace.file_versions import Change, Version, object_id, obstructed, versions_on_disk
+from agentcli.workspace.file_versions import (
+    Change,
+    Version,
+    object_id,
+    obstructed,
+    split_paths,
+    versions_on_disk,
+)
 from agentcli.workspace.git import Git
 
 _REGULAR_FILE = "100"  # the start of its mode
 
 
 class Merge(NamedTuple):
-    wanted: dict[str, Version]  # the files to write or remove
+    changes: list[Change]  # from the files as they are now
     conflicts: list[str]
 
 
@@ -26,24 +33,36 @@ def plan_merge(git: Git, changes: list[Change]) -> Merge:
             continue
         if current == before:
             wanted[path] = after
-        elif not (before and current and after and (merged := _merge_file(git, before, current, after))):
+        elif not (before and current and after and (merged := merge_file(git, path, before, current, after))):
             conflicts.add(path)
         elif merged != current:
             wanted[path] = merged
-    return Merge(wanted, sorted(conflicts | obstructed(git.directory, wanted)))
+    due = [Change(path, on_disk[path], version) for path, version in wanted.items()]
+    return Merge(due, sorted(conflicts | obstructed(git.directory, wanted)))
 
 
-def _merge_file(git: Git, base: str, ours: str, theirs: str) -> Version:
+def merge_file(git: Git, path: str, base: str, ours: str, theirs: str) -> Version:
     """Merges two edits of a file. Returns None if they conflict."""
     versions = ours, base, theirs
     if not all(version.startswith(_REGULAR_FILE) for version in versions):
         return None
+    modes, contents = [version.split()[0] for version in versions], list(map(object_id, versions))
+    content = _changed_side(*contents) or _merge_lines(git, path, contents)
+    return content and f"{_changed_side(*modes)} {content}"
+
+
+def _changed_side(ours: str, base: str, theirs: str) -> str | None:
+    return ours if theirs in (base, ours) else theirs if ours == base else None
+
+
+def _merge_lines(git: Git, path: str, contents: list[str]) -> str | None:
+    driver = split_paths(git.output("check-attr", "-z", "merge", "--", path))[2]
+    if driver in ("unset", "binary"):
+        return None
     with TemporaryDirectory() as folder:
         files = [os.path.join(folder, name) for name in ("ours", "base", "theirs")]
-        for file, version in zip(files, versions, strict=True):
-            Path(file).write_bytes(git.output("cat-file", "blob", object_id(version)))
-        if not git.succeeds("merge-file", *files):
+        for file, content in zip(files, contents, strict=True):
+            Path(file).write_bytes(git.output("cat-file", "blob", content))
+        if not git.succeeds("merge-file", *["--union"] * (driver == "union"), *files):
             return None
-        content = git.text("hash-object", "-w", "--no-filters", files[0])
-    our_mode, base_mode, their_mode = (version.split()[0] for version in versions)
-    return f"{our_mode if their_mode == base_mode else their_mode} {content}"
+        return git.text("hash-object", "-w", "--no-filters", files[0])

@@ -60,7 +60,9 @@ else:
             process = psutil.Process(pid)
             status = process.status()
             state = status == psutil.STATUS_ZOMBIE, status == psutil.STATUS_STOPPED
-            return Process(pid, process.create_time(), process.ppid(), os.getsid(pid), process.name(), *state)
+            # `create_time()` shifts when the clock is set. By this value psutil itself tells processes apart.
+            started = process._ident[1] or 0  # type: ignore[attr-defined]
+            return Process(pid, started, process.ppid(), os.getsid(pid), process.name(), *state)
         return None
 
     def variable(pid: int, name: str) -> str:

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Literal, NamedTuple, Self
 
@@ -49,6 +49,7 @@ def start_module(
     *arguments: str,
     directory: str | None = None,
     stdout: int = subprocess.DEVNULL,
+    environment: dict[str, str] | None = None,
 ) -> "subprocess.Popen[bytes]":
     """Starts one of our modules with no terminal. Its request may hold keys, so it is written to a pipe."""
     cwd = directory if directory and os.path.isdir(directory) else None
@@ -58,6 +59,7 @@ def start_module(
         stdout=stdout,
         stderr=subprocess.DEVNULL,
         cwd=cwd,
+        env=environment,
         start_new_session=True,
     )
     assert process.stdin
@@ -87,11 +89,6 @@ def describe_suspended(pids: Iterable[int], role: str) -> str | None:
     """Names the first of some processes that is suspended, as by Ctrl-Z, and says how to continue it."""
     pid = next(filter(is_suspended, pids), None)
     return f"process {pid}, which {role}, is suspended; `kill -CONT {pid}` continues it" if pid else None
-
-
-def runs_in_bubblewrap(argv: Sequence[str]) -> bool:
-    """Tells whether a shell line's command starts the sandbox, which keeps its output open until nothing is inside."""
-    return any(os.path.basename(word) == _SANDBOX for word in argv[:-1])
 
 
 def stop_tree(marks: Collection[str], *, leader: int | None = None, grace: float = 2) -> list[int]:

@@ -1,14 +1,19 @@
 """Checkpoints: `threads diff`, `threads restore`, `/diff` and `/undo`."""
 
+import json
 import os
 import shutil
+import time
 
 import pytest
 
-from support.home import BIN, wait_for
-from support.project import Checkout, files_in
+from agentcli.workspace.checkpoints import Checkpoints
+
+from support.changes import diff, restore, work
+from support.home import BIN, REPOSITORY, wait_for
+from support.project import Checkout, files_in, write
 from support.server import call, say
-from support.terminal import Chat
+from support.terminal import Chat, Terminal
 
 START = {"a.txt": "one\n", "b.txt": "two\n", "gone.txt": "three\n", ".gitignore": "*.log\n"}
 
@@ -18,17 +23,6 @@ def checkout(home):
     made = Checkout(home)
     made.commit(START)
     return made
-
-
-def work(checkout, *steps):
-    """One turn on thread t. A string is a shell line."""
-    replies = [call("shell", command=step) if isinstance(step, str) else step for step in steps]
-    checkout.home.server.script(*replies, say("Done."))
-    return checkout.run("run", "-y", "--thread", "t", "go")
-
-
-def diff(checkout):
-    return checkout.run("threads", "diff", "t").out
 
 
 @pytest.mark.parametrize("is_repository", [True, False])
@@ -90,8 +84,9 @@ def test_a_jobs_changes_count_though_no_run_saw_it_end(checkout, home):
     home.wait_until_quiet()
     checkout.write({"b.txt": "by the user\n"})
     assert "+late" in diff(checkout) and "b.txt" not in diff(checkout)
-    checkout.run("threads", "restore", "t", "-y")
-    assert checkout.read("a.txt") == "one\n"
+    assert "a.txt (perhaps yours: changed while a job ran)" in restore(checkout, code=1)
+    restore(checkout, "--unsure")
+    assert (checkout.read("a.txt"), checkout.read("b.txt")) == ("one\n", "by the user\n")
 
 
 def test_a_killed_runs_changes_can_be_taken_back_but_not_during_its_turn(checkout, home, server):
@@ -101,15 +96,14 @@ def test_a_killed_runs_changes_can_be_taken_back_but_not_during_its_turn(checkou
     assert "is in a turn" in checkout.run("threads", "restore", "t", "-y", code=2).err
     running.signal(9)
     home.wait_until_quiet()
-    checkout.run("threads", "restore", "t", "-y")
+    assert "while no run was watching" in restore(checkout, code=1)
+    restore(checkout, "--unsure")
     assert checkout.read("a.txt") == "one\n"
 
 
 def test_what_has_no_checkpoint_is_named_and_never_removed(checkout):
     checkout.write({"old.log": "kept\n"})
-    ignored = call("write_file", path="new.log", content="x")
-    outcome = work(checkout, ignored, "truncate -s 11M big; : > .gitignore")
-    assert "new.log has no checkpoint" in outcome.err and "big has no checkpoint" in outcome.err
+    assert "big has no checkpoint" in work(checkout, "truncate -s 11M big; : > .gitignore").err
     assert "big has no checkpoint" in checkout.run("threads", "restore", "t", "-y").err
     assert checkout.read("old.log") == "kept\n" and checkout.read(".gitignore") == "*.log\n"
 
@@ -127,8 +121,16 @@ def test_a_huge_folder_gives_one_notice(checkout):
     for number in range(30):
         with (checkout.dir / f"data{number}").open("wb") as file:
             file.truncate(9 << 20)
-    assert work(checkout, "echo 1 > a.txt", "echo 2 > b.txt").err.count("no checkpoints of") == 1
+    edit = call("edit_file", path="gone.txt", old_text="three", new_text="3")
+    assert (
+        work(checkout, "echo 1 > a.txt", "echo 2 | tee b.txt >> gone.txt", edit).err.count(
+            "no checkpoints of"
+        )
+        == 1
+    )
     assert "256 MB" in checkout.run("threads", "diff", "t").err
+    restore(checkout)
+    assert checkout.read("gone.txt") == "three\n2\n"
 
 
 def test_reading_stores_nothing_and_deleting_a_thread_deletes_its_checkpoints(checkout, home):
@@ -159,3 +161,61 @@ def test_undo_offers_to_take_back_the_last_turns_files(checkout, home, server):
         chat.send("n")
         chat.wait_for("The files stay as they are.")
         assert checkout.read("a.txt") == "one\nfirst\n"
+
+
+SLOW = "echo agent >> b.txt; sleep 2.2"
+
+
+def test_undo_asks_apart_about_what_may_be_the_users(checkout, home, server):
+    server.script(
+        call("shell", command="echo agent >> a.txt"), call("shell", command=SLOW), say("ONE"), say("TWO")
+    )
+    with Chat(home, "-y", before="cd checkout;") as chat:
+        chat.exchange("go", "ONE")
+        chat.send("/undo")
+        chat.wait_for("Take back the changes to 1 file?")
+        chat.send("y")
+        chat.wait_for("b.txt (changed during a slow command)")
+        chat.wait_for("y yes")
+        chat.send("y")
+        chat.wait_for_draft("go")
+        assert (checkout.read("a.txt"), checkout.read("b.txt")) == ("one\n", "two\n")
+        chat.exchange("", "TWO")
+    assert "taken back your changes" in server.requests[-1].text and "b.txt" in server.requests[-1].text
+
+
+def test_restore_in_a_terminal_asks_apart_about_what_may_be_the_users(checkout, home):
+    work(checkout, "echo agent >> a.txt", SLOW)
+    with Terminal(home, "agentcli threads restore t; agentcli threads restore t") as terminal:
+        for question, answer in ("changes to 1 file?", "y"), ("work too, in 1 file?", "n"):
+            terminal.wait_for(question)
+            terminal.send(answer)
+        terminal.wait_for("your work, in 1 file?")
+        assert (checkout.read("a.txt"), checkout.read("b.txt")) == ("one\n", "two\nagent\n")
+        terminal.send("y")
+        terminal.finish()
+    assert checkout.read("b.txt") == "two\n"
+
+
+@pytest.mark.parametrize(("sample", "mode"), [("format-2", None), ("format-3", 0o600)])
+def test_stored_checkpoints_open_and_go_on(home, sample, mode):
+    checkout = Checkout(home)
+    work(checkout)
+    write(checkout.dir, {"beds.txt": "tulips\n", "pond.txt": "carp\n", "paths.txt": "bark\n"})
+    folder = Checkpoints.of(home.data, "t", checkout.dir).path
+    shutil.copytree(REPOSITORY / "tests/fixtures" / sample / "checkpoints/garden/project", folder)
+    state = json.loads((folder / "state.json").read_text())
+    (folder / "state.json").write_text(json.dumps(state | {"top": str(checkout.dir)}))
+    os.utime(checkout.dir / "pond.txt", (time.time(), state["scanned_at"]))
+    assert "+tulips" in diff(checkout) and "-spade" in diff(checkout)
+
+    work(checkout, "echo lilies >> beds.txt")
+    assert "paths.txt (perhaps yours: changed during a slow command)" in restore(checkout, code=1)
+    restore(checkout, "--unsure")
+    files = files_in(checkout.dir)
+    assert {name: text for name, (_, text) in files.items()} == {
+        "beds.txt": b"roses\n",
+        "shed.txt": b"spade\n",
+        "paths.txt": b"gravel\n",
+    }
+    assert mode in (None, files["shed.txt"][0] & 0o777)

@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from agentcli.workspace.checkpoints import Activity, Checkpoints, Restore
+from agentcli.workspace.attribution import SLOW, Activity
+from agentcli.workspace.checkpoints import Checkpoints, Restore
 from agentcli.workspace.worktrees import Worktree
 
 from support.project import Checkout, files_in
@@ -48,11 +49,39 @@ def test_an_apply_repeats_them_and_a_restore_undoes_that(checkout, home, seed):
     checkout.commit({"kept": "kept\n"})
     start, worktree = files_in(checkout.dir), Worktree.create(home.data, "t", checkout.dir)
     with (checkpoints := Checkpoints.of(home.data, "t", checkout.dir)).locked():
-        checkpoints.record([])
+        checkpoints.record()
         for _ in range(2):
             scramble(worktree.path, chance)
             worktree.apply()
             assert files_in(checkout.dir) == files_in(worktree.path) and not worktree.unapplied()
-            checkpoints.record([Activity(time.time())])
+            checkpoints.record(lambda: [Activity(time.time())])
         checkpoints.restore(result := Restore(), 0, dry_run=False)
     assert files_in(checkout.dir) == start and not result.left
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_restore_never_loses_what_the_user_wrote(checkout, home, seed):
+    """The user writes between calls and during slow ones. The agent writes, moves and deletes."""
+    chance, top = random.Random(seed), checkout.dir
+    checkout.commit({".gitignore": "*.log\n", "a": "", "d/b": ""})
+    names, last_written = ["a", "b.log", "d/b", "d/c.log", "e/f"], {}
+    with (checkpoints := Checkpoints.of(home.data, "t", top)).locked():
+        for number in range(10):
+            if is_slow := chance.random() < 0.3:
+                checkpoints.record()
+            name = chance.choice(names)
+            last_written[name] = f"user {number}"
+            checkout.write({name: last_written[name]})
+            if not is_slow:
+                checkpoints.record()
+                path, other = (top / each for each in chance.sample(names, 2))
+                other.parent.mkdir(exist_ok=True)
+                if (kind := chance.random()) < 0.5 or not path.exists():
+                    other.write_text(f"agent {number}")
+                else:
+                    path.rename(other) if kind < 0.8 else path.unlink()
+            checkpoints.record(lambda: [Activity(time.time(), doubt=SLOW if is_slow else "")])
+        checkpoints.restore(result := Restore(), 0, dry_run=False)
+    for name, text in last_written.items():
+        # The agent's move over a file stays, and is named, if it would cost the only copy of what was moved.
+        assert "was moved from" in result.left.get(top / name, "") or checkout.read(name) == text

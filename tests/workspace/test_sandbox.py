@@ -1,9 +1,7 @@
 """What a command and the file tools can reach under --auto, in the real sandbox."""
 
 import os
-import socket
 import stat
-import sys
 import tempfile
 from pathlib import Path
 
@@ -31,12 +29,14 @@ def test_a_command_changes_only_the_workspace(checkout, home):
     (checkout.dir / "vendored").mkdir()
     checkout.git("init", "-q", "vendored")
     config = (checkout.dir / ".git/config").read_text()
-    inside, git, *blocked, moved, linked = checkout.results(
+    inside, git, beside, through_link, own_home, *blocked, moved, linked = checkout.results(
         shell("echo new >> a.txt && mkdir -p made/deep && echo ok"),
         shell("git status --short a.txt && git diff && git log --format=%s"),
         shell("echo lost > ../outside/kept"),
         shell("echo lost > link/kept"),
-        shell("touch ~/new"),
+        shell("touch ~/new && ls ~"),
+        shell("touch /new"),
+        shell("touch /usr/new"),
         shell("echo '[user]' >> .git/config"),
         shell("git add a.txt"),
         shell("touch vendored/.git/hooks/pre-commit"),
@@ -46,6 +46,11 @@ def test_a_command_changes_only_the_workspace(checkout, home):
     assert inside == "ok\n" and (checkout.dir / "a.txt").read_text() == "one\nnew\n"
     assert git.startswith(" M a.txt\n") and git.endswith("+new\nStart\n")
     assert [each for each in blocked if READ_ONLY not in each or "outside_sandbox" not in each] == []
+    assert (
+        "../outside/kept is hidden" in beside
+        and "No such file" in through_link
+        and own_home == "checkout\nnew\n"
+    )
     assert moved.count("busy") == 2 and "exit code 1" in linked
     assert (home.dir / "outside/kept").read_text() == "mine\n" and not (home.dir / "new").exists()
     assert (checkout.dir / ".git/config").read_text() == config
@@ -100,15 +105,6 @@ def test_the_file_tools_ask_where_a_command_could_not_write(checkout, home):
     assert (home.dir / "outside/kept").read_text() == "mine\n"
 
 
-def test_a_rule_lets_a_command_leave_the_sandbox_only_if_it_asks_to(checkout, home):
-    stayed, _ = checkout.results(
-        shell("touch ../outside/a"),
-        shell("touch ../outside/b", outside_sandbox=True),
-        flags=["--allow", "shell(touch *)"],
-    )
-    assert READ_ONLY in stayed and sorted(os.listdir(home.dir / "outside")) == ["b", "kept"]
-
-
 def test_a_thread_has_one_private_tmp_for_commands_and_file_tools(checkout, home):
     name = f"/tmp/agentcli-test-{os.urandom(8).hex()}"
     with tempfile.NamedTemporaryFile(dir="/tmp") as users:
@@ -130,26 +126,6 @@ def test_a_thread_has_one_private_tmp_for_commands_and_file_tools(checkout, home
     assert not (home.data / "sandbox/tmp/t").exists() and (home.dir / "outside/kept").exists()
 
 
-@pytest.mark.parametrize("setting", [None, "network", "unix_sockets"])
-def test_servers_are_out_of_reach_unless_configured(checkout, home, setting, monkeypatch):
-    checkout.configure(f"[sandbox]\n{setting} = true\n" if setting else "")
-    monkeypatch.chdir(home.dir)  # a socket's path must be short
-    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
-        unix.bind("own.sock")
-        unix.listen()
-        programs = [
-            f'create_connection(("127.0.0.1", {tcp.getsockname()[1]}))',
-            'socket(AF_UNIX).connect("../own.sock")',
-            'socketpair(); s = create_server(("127.0.0.1", 0)); create_connection(s.getsockname())',
-        ]
-        over_tcp, over_unix, own = checkout.results(
-            *(shell(f"{sys.executable} -Sc 'from socket import *; {each}' && echo ok") for each in programs)
-        )
-    assert over_tcp == "ok\n" if setting == "network" else "there is no network" in over_tcp
-    assert over_unix == "ok\n" if setting == "unix_sockets" else "Unix sockets" in over_unix
-    assert own == "ok\n"
-
-
 def test_a_writable_folder_is_open_to_commands_and_file_tools(checkout, home):
     checkout.configure('[sandbox]\nwritable = ["~/cache/tool"]\n')
     *_, beside, ordinary = checkout.results(
@@ -158,7 +134,8 @@ def test_a_writable_folder_is_open_to_commands_and_file_tools(checkout, home):
         shell("touch ~/cache/c"),
         shell("echo ModuleNotFoundError in filePermissions; ls nothing"),
     )
-    assert sorted(os.listdir(home.dir / "cache/tool")) == ["a", "b"] and READ_ONLY in beside
+    assert sorted(os.listdir(home.dir / "cache/tool")) == ["a", "b"]
+    assert beside == "(no output)" and not (home.dir / "cache/c").exists()
     assert "No such file" in ordinary and "sandbox" not in ordinary
 
 
@@ -169,20 +146,53 @@ def test_a_command_cannot_make_a_git_directory_where_there_is_none(checkout, hom
     assert log == "Start\n" if folder == "checkout/src" else "not a git repository" in log
 
 
-def test_a_worktree_in_the_data_directory_can_read_its_repository(checkout, home):
-    checkout.git("worktree", "add", "-q", tree := home.data / "worktrees/t")
-    checkout.git("worktree", "add", "-q", home.data / "worktrees/other")
-    git, _, beside, *blocked = checkout.results(
+def test_a_linked_worktree_of_the_users_can_read_its_repository(checkout, home):
+    checkout.git("worktree", "add", "-q", tree := home.dir / "trees/t")
+    checkout.git("worktree", "add", "-q", home.dir / "trees/other")
+    git, beside, *blocked = checkout.results(
         shell("echo new >> a.txt; git status --short; git diff"),
-        ("write_file", {"path": "b.txt", "content": ""}),
-        shell("ls .."),
+        shell(f"ls .. {checkout.dir}"),
         shell("echo 'gitdir: .' > .git"),
         shell("git add a.txt"),
-        shell(f"touch {checkout.dir}/new"),
         cwd=tree,
     )
-    assert git.startswith(" M a.txt\n") and git.endswith("+new\n") and (tree / "b.txt").exists()
-    assert beside == "t\n" and all(READ_ONLY in each for each in blocked)
+    assert git.startswith(" M a.txt\n") and git.endswith("+new\n")
+    assert "other" not in beside and "a.txt" not in beside and all(READ_ONLY in each for each in blocked)
+
+
+def test_toolchains_run_and_their_caches_are_warm_private_copies(checkout, home):
+    tool = "#!/bin/sh\ncat ~/sdk/tool/lib/version ~/.cache/tool/entry\necho changed > ~/.cache/tool/entry\n"
+    write(
+        home.dir, {"sdk/tool/bin/tool": tool, "sdk/tool/lib/version": "v1\n", ".cache/tool/entry": "warm\n"}
+    )
+    (home.dir / "sdk/tool/bin/tool").chmod(0o700)
+    home.env["PATH"] += f":{home.dir}/sdk/tool/bin"
+    flags = ["--thread", "t"]
+    first, read, changed = checkout.results(
+        shell("tool"),
+        ("read_file", {"path": "~/.cache/tool/entry"}),
+        shell("touch ~/sdk/tool/lib/new"),
+        flags=flags,
+    )
+    assert (first, read) == ("v1\nwarm\n", "changed\n") and READ_ONLY in changed
+    assert checkout.results(shell("tool"), flags=flags) == ["v1\nchanged\n"]
+    assert checkout.results(shell("tool")) == ["v1\nwarm\n"]
+    assert (home.dir / ".cache/tool/entry").read_text() == "warm\n"
+    home.wait_until_quiet()
+    home.run("threads", "delete", "t", "--yes")
+    assert not (home.data / "sandbox/threads/t").exists()
+
+
+def test_a_home_and_a_project_that_are_spelled_through_links_work(checkout, home, tmp_path_factory):
+    (link := tmp_path_factory.mktemp("links") / "home").symlink_to(home.dir)
+    env = home.env | {"HOME": str(link), "PWD": str(link / "checkout")}
+    assert checkout.results(shell(f"touch ~/new && cat {link}/checkout/a.txt"), env=env) == ["one\n"]
+
+
+def test_the_history_of_a_deep_inner_repository_is_safe(checkout):
+    checkout.git("init", "-q", "a/b/inner")
+    checkout.results(shell("rm -rf a/b/inner/.git; mv a/b/inner/.git a/moved"))
+    assert (checkout.dir / "a/b/inner/.git/HEAD").exists()
 
 
 def test_we_never_run_a_git_or_bwrap_that_a_command_put_on_the_path(checkout, home):
@@ -193,3 +203,16 @@ def test_we_never_run_a_git_or_bwrap_that_a_command_put_on_the_path(checkout, ho
         program.chmod(stat.S_IRWXU)
     listed, echoed = checkout.results(("glob", {"pattern": "*.txt", "path": "src"}), shell("echo ok"))
     assert "b.txt" in listed and echoed == "ok\n" and not (home.dir / "ran").exists()
+
+
+def test_a_shown_folder_may_lie_in_var_tmp(checkout, home):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        write(Path(folder), {"library": "shown\n"})
+        told = checkout.results(shell(f"cat {folder}/library"), env=home.env | {"PYTHONPATH": folder})
+    assert told == ["shown\n"]
+
+
+def test_commands_get_the_users_setting_for_pydantic_and_not_ours(checkout, home):
+    line = shell("echo ${PYDANTIC_DISABLE_PLUGINS-unset}")
+    assert checkout.results(line) == ["unset\n"]
+    assert checkout.results(line, env=home.env | {"PYDANTIC_DISABLE_PLUGINS": "one"}) == ["one\n"]

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support.home import wait_for
+from support.home import kill, wait_for
 from support.sandbox import AutoCheckout, needs_bubblewrap, shell
 from support.server import call, calls, say
 
@@ -21,7 +21,9 @@ def checkout(home):
     return AutoCheckout(home)
 
 
-@pytest.mark.parametrize("how", ["cancel", "timeout", "kill the run", "kill the supervisor"])
+@pytest.mark.parametrize(
+    "how", ["cancel", "timeout", "kill the run", "kill the supervisor", "kill the holder"]
+)
 def test_stopping_leaves_nothing_running(checkout, home, server, how):
     checkout.configure('[tools.shell]\ntimeout = "2s"\n' if how == "timeout" else "")
     server.script(call("shell", command=IGNORES_TERM * (how == "cancel") + STUBBORN), say("Ok."))
@@ -33,6 +35,8 @@ def test_stopping_leaves_nothing_running(checkout, home, server, how):
         running.signal(signal.SIGKILL)
     elif how == "kill the supervisor":
         home.processes("agentcli.jobs.supervisor")[0].kill()
+    elif how == "kill the holder":
+        home.processes("sandbox.holder")[0].kill()
     running.finish()
     home.wait_until_quiet()
     assert (checkout.dir / "cleaned").exists()
@@ -42,7 +46,7 @@ def test_a_retry_by_a_run_without_auto_stays_inside(checkout, home, server):
     checkout.configure("[tools.shell]\nbackground = true\nmax_retries = 1\n")
     checkout.results(shell("touch ../outside; test -e first && touch second || { touch first; sleep 600; }"))
     wait_for((checkout.dir / "first").exists)
-    home.processes("agentcli.jobs.supervisor")[0].kill()
+    kill(home.processes("agentcli.jobs.supervisor")[0])
     checkout.run("attach")
     assert (checkout.dir / "second").exists() and not (home.dir / "outside").exists()
     home.wait_until_quiet()
@@ -56,7 +60,7 @@ def test_a_sub_agent_works_inside_without_asking(checkout, home, server):
 
 
 def test_a_check_stays_inside_when_send_wakes_the_thread_without_auto(checkout, home, server):
-    check = "echo ran >> checks; touch ../outside || test -e pass"
+    check = "echo ran >> checks; touch ../outside; touch /outside || test -e pass"
     checkout.run("run", "--thread", "t", "--auto", "--check", check, "--max-checks", "2", "go", code=3)
     told = server.requests[-1].last
     assert "This ran in the sandbox" in told and "outside_sandbox" not in told

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import signal
 
 import pytest
 
@@ -71,17 +70,6 @@ def test_a_conflict_changes_no_file(checkout, mine):
     before = files_in(checkout.dir)
     assert f"  {next(iter(mine))}" in checkout.run("threads", "apply", "t", code=1).err
     assert files_in(checkout.dir) == before
-
-
-def test_ctrl_c_while_files_are_applied_loses_none(checkout, home):
-    names = [f"many/{number:04}" for number in range(2500)]
-    checkout.commit(dict.fromkeys(names, "old\n"))
-    work(checkout, "sed -i s/old/new/ many/*", "--worktree")
-    applying = home.start("threads", "apply", "t", cwd=checkout.dir)
-    while not list(checkout.dir.glob(".agentcli-*/0")):  # the first original has been moved aside
-        assert applying.process.poll() is None
-    applying.signal(signal.SIGINT)
-    assert {checkout.read(name) for name in names} == {"new\n"}
 
 
 def test_line_endings_that_git_converts_are_no_conflict(checkout):
@@ -185,9 +173,7 @@ def test_three_unattended_fixes_at_once(checkout, home, server):
         name = next(name for name in names if f"flaky test {name}" in request.text)
         if request.messages[-1]["role"] == "tool" or "STILL-2" not in request.last:
             return say("Done.")
-        return call(
-            "shell", command=f"echo fixed > {name}.txt; echo outside > {checkout.dir}/{name}.txt; git diff"
-        )
+        return call("shell", command=f"echo fixed > {checkout.dir}/{name}.txt; git diff")
 
     server.script(agent)
     flags = "--detach", "--worktree", "--auto", "--check"
