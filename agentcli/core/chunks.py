@@ -1,9 +1,9 @@
 """Chunks: a run's events in Mastra's form. Every view, the JSONL and the Python API read these."""
 
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from agentcli.core.messages import Json
-from agentcli.core.values import value
 
 ChunkType = Literal[
     "run-start",
@@ -37,11 +37,16 @@ ChunkType = Literal[
     "background-task-cancelled",
     "source",
     "message-received",
+    "question",
+    "question-answered",
     "check",
+    "landed",
     "notice",
     "error",
     "abort",
     "run-end",
+    "tool-call-approval",  # this and the next are only for Mastra's client
+    "tool-call-suspended",
 ]
 
 _OBJECTS = ("object", "object-result")  # their value stands beside `type`, as in Mastra
@@ -49,7 +54,7 @@ _OBJECTS = ("object", "object-result")  # their value stands beside `type`, as i
 NoticeKind = Literal["info", "warning", "progress"]
 
 
-@value()
+@dataclass
 class Chunk:
     """One event, as docs/scripting.md lists them."""
 
@@ -57,6 +62,9 @@ class Chunk:
     payload: Json
     run_id: str = ""
     seq: int = 0
+    position: int | None = field(
+        default=None, compare=False
+    )  # in the thread's log, if it was read from there
 
     @property
     def object(self) -> Any:

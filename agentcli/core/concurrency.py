@@ -2,16 +2,19 @@
 
 import asyncio
 import inspect
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from agentcli.core.errors import AgentError
 
 _THREAD_TIMEOUT = 30
 _THREAD_POLL = 0.05
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _Result = TypeVar("_Result")
 
 
@@ -28,6 +31,37 @@ async def in_thread(function: Callable[[], _Result]) -> _Result:
 
     await _start_thread(work)
     return await asyncio.wrap_future(future)
+
+
+async def uninterrupted(function: Callable[[], _Result]) -> _Result:
+    """Calls a function in a thread, to its end. A signal or a cancellation takes effect only after that."""
+    with _signals_held():
+        # Python waits for the executor's thread at exit, and `asyncio.run` cannot cancel a plain future.
+        work, cancellation = asyncio.get_running_loop().run_in_executor(None, function), None
+        while not work.done():
+            try:
+                await asyncio.wait([work])
+            except asyncio.CancelledError as error:
+                cancellation = error
+    if cancellation and not work.exception():
+        raise cancellation
+    return work.result()
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Puts off the signals that would end the process. Only the main thread can."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [each for each in _ENDING_SIGNALS if is_main and signal.getsignal(each) is not None]
+    handlers = {each: signal.signal(each, lambda number, _: received.append(number)) for each in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for held in dict.fromkeys(received):
+            signal.raise_signal(held)
 
 
 async def _start_thread(work: Callable[[], None]) -> None:

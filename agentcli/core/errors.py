@@ -35,12 +35,19 @@ class AgentError(Exception):
 
     reason: ClassVar[Reason] = "error"
     withdrew_prompt = False  # the prompt could never be sent, so it was taken out of the conversation
+    is_about_account = False  # a key or a quota is at fault, so every other request would fail too
 
 
 class UsageError(AgentError):
     """A bad flag, config or input."""
 
     reason = "usage"
+
+
+class NoKey(UsageError):
+    """A provider's key is missing, or cannot be used."""
+
+    is_about_account = True
 
 
 class StorageError(AgentError):
@@ -57,6 +64,9 @@ class Conflict(AgentError):
 
 class ProviderError(AgentError):
     """A model request failed."""
+
+    is_temporary = False  # a rate limit or an outage, so the same request may work later
+    retry_after: float | None = None  # the seconds for which the provider asked us to wait
 
 
 class ContextOverflow(ProviderError):
@@ -81,6 +91,12 @@ class TimedOut(AgentError):
     """The run's own time limit was reached."""
 
     reason = "timeout"
+
+
+class Stopped(AgentError):
+    """The user has stopped the thread, and has not spoken to it since."""
+
+    reason = "aborted"
 
 
 class Tripwire(AgentError):

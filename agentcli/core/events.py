@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, cast
 from agentcli.core.chunks import Chunk, ChunkType, NoticeKind
 from agentcli.core.errors import EXIT_CODES, AgentError, Reason
 from agentcli.core.messages import EVENT, Json, Message, ToolCall, ToolResult, Usage
+from agentcli.core.questions import Question
 
 PartKind = Literal["text", "reasoning"]
 
@@ -113,6 +114,7 @@ class MessageReceived(NamedTuple):
     """A message that was sent to the thread enters the conversation."""
 
     message: Message
+    is_prompt: bool = False  # the run's own prompt, which only the run log gets
 
     def chunk(self) -> Chunk:
         message = self.message
@@ -122,7 +124,24 @@ class MessageReceived(NamedTuple):
             "text": event.get("text", message.text),
             "from": event.get("from"),
         }
-        return Chunk("message-received", payload)
+        return Chunk("message-received", payload | ({"isPrompt": True} if self.is_prompt else {}))
+
+
+class QuestionAsked(NamedTuple):
+    question: Question
+
+    def chunk(self) -> Chunk:
+        return Chunk("question", self.question.describe())
+
+
+class QuestionAnswered(NamedTuple):
+    question: Question
+    approved: bool
+
+    def chunk(self) -> Chunk:
+        return Chunk(
+            "question-answered", {"questionId": self.question.question_id, "approved": self.approved}
+        )
 
 
 class Checked(NamedTuple):
@@ -132,10 +151,21 @@ class Checked(NamedTuple):
     passed: bool
     exit_code: int | None  # None if it did not exit by itself
     attempt: int
+    edited_tests: int = 0  # test files that the thread has changed
 
     def chunk(self) -> Chunk:
         outcome = {"passed": self.passed, "exitCode": self.exit_code, "attempt": self.attempt}
-        return Chunk("check", {"command": self.command} | outcome)
+        return Chunk("check", {"command": self.command} | outcome | {"editedTests": self.edited_tests})
+
+
+class Landed(NamedTuple):
+    """The user's branch has been moved to the thread's work."""
+
+    branch: str
+    commit: str
+
+    def chunk(self) -> Chunk:
+        return Chunk("landed", {"branch": self.branch, "commit": self.commit})
 
 
 class ObjectParsed(NamedTuple):
@@ -186,6 +216,7 @@ class RunEnded(NamedTuple):
     pending_task_ids: Sequence[str] = ()
     pending_calls: Sequence[Json] = ()
     check: Json | None = None  # the payload of the last `check` chunk
+    question: Json | None = None  # the one that the thread waits on
 
     def chunk(self) -> Chunk:
         payload = {
@@ -201,20 +232,25 @@ class RunEnded(NamedTuple):
             "pendingTaskIds": list(self.pending_task_ids),
             "pendingToolCalls": list(self.pending_calls),
         }
-        return Chunk("run-end", payload | ({"check": self.check} if self.check else {}))
+        optional = {"check": self.check, "question": self.question}
+        return Chunk("run-end", payload | {key: value for key, value in optional.items() if value})
 
     @classmethod
     def load(cls, end: Json) -> Self:
         return cls(
-            *(end["reason"], end["message"], end["exitCode"], end["threadId"], end["turns"], end["text"]),
-            *(
-                Usage.load(end["usage"]),
-                end["object"],
-                end["tasks"],
-                end["pendingTaskIds"],
-                end["pendingToolCalls"],
-                end.get("check"),
-            ),
+            reason=end["reason"],
+            message=end["message"],
+            exit_code=end["exitCode"],
+            thread_id=end["threadId"],
+            turns=end["turns"],
+            text=end["text"],
+            usage=Usage.load(end["usage"]),
+            object=end["object"],
+            tasks=end["tasks"],
+            pending_task_ids=end["pendingTaskIds"],
+            pending_calls=end["pendingToolCalls"],
+            check=end.get("check"),
+            question=end.get("question"),
         )
 
 

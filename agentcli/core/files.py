@@ -7,7 +7,8 @@ import os
 import re
 import stat
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ _FIXES = {
 }
 LOCK_TIMEOUT = 15  # for a lock that is only ever held briefly
 _BLOCK = 4096
+_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY)  # on Linux, a folder need not be listable to be entered
 _locks: dict[int, Path] = {}  # by descriptor; some may have been closed since
 
 
@@ -82,6 +84,18 @@ def write_private(path: Path, data: bytes, *, sync: bool = False) -> None:
         raise with_fix(error, path) from None
 
 
+def sync_path(path: Path) -> None:
+    """Flushes a file, or a folder's list of names, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot flush a folder
+            raise with_fix(error, path) from None
+    finally:
+        os.close(descriptor)
+
+
 def write_even_if_full(path: Path, data: bytes) -> None:
     """Replaces a small JSON file. On a full disk it is overwritten where it lies, if one write to one block does it."""
     try:
@@ -103,6 +117,15 @@ def read_versioned(path: Path, newest_format: int) -> Any:
     if data["format"] > newest_format:
         raise StorageError(f"{path} was written by a newer agentcli; upgrade to open it")
     return data
+
+
+def read_start(path: Path, size: int = 1 << 16) -> bytes:
+    """Returns the start of a regular file, up to any NUL and without outer spaces. What cannot be read is empty."""
+    with suppress(OSError):
+        if path.is_file():
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                return (file.read(size) or b"").partition(b"\0")[0].strip()
+    return b""
 
 
 def names_in(directory: Path) -> list[str]:
@@ -164,6 +187,25 @@ def is_locked(path: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+@contextmanager
+def entered(directory: Path, *, create: bool = False) -> Iterator[int]:
+    """Gives a descriptor of a resolved directory. It fails if any part of the path has since become a link."""
+    # The only link that is followed is /proc/PID/root, which leads into the mounts of a sandbox's holder.
+    start = 4 if directory.parts[1:4:2] == ("proc", "root") else 1
+    descriptor = os.open(Path(*directory.parts[:start]), _PASS_THROUGH)
+    try:
+        for name in directory.parts[start:]:
+            if create:
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=descriptor)
+            parent, flags = descriptor, _PASS_THROUGH | os.O_DIRECTORY | os.O_NOFOLLOW
+            descriptor = os.open(name, flags, dir_fd=parent)
+            os.close(parent)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def project_of(directory: Path) -> Path:

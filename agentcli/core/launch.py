@@ -1,46 +1,98 @@
 """What passes between a job's runner and the process that it starts.
 
-The keys of the typed dicts are stored in job folders, and older supervisors send them too, so they cannot change.
+The keys of the typed dicts are stored in job folders, so they cannot change.
 """
 
 import json
 import os
 import sys
-from dataclasses import field, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NotRequired, Self, TypedDict
 
 from agentcli.core.clipping import clip, clip_result
+from agentcli.core.files import has_git, project_of
 from agentcli.core.messages import Json, encode, to_json
-from agentcli.core.values import value
 
 # This variable holds the address and headers of a caller's model, which its sub-agents need and which are never stored.
 CALLER_SECRETS = "AGENTCLI_CALLER_SECRETS"
+SERVE_TOKEN = "AGENTCLI_SERVE_TOKEN"
 # On a `Channel`, this byte comes between the events and the outcome. JSON never holds it.
 END_OF_EVENTS = b"\0"
+_MOVED_MODULES = {"agentcli.tools.mcp_host": "agentcli.tools.mcp.host"}  # as stored jobs may name them
 
 
 def module_command(module: str) -> list[str]:
-    """The command that runs one of our modules. `-P` keeps the working directory out of its import path."""
-    return [sys.executable, "-P", "-m", module]
+    """The command that runs one of our modules, and imports nothing from a project, which a command can write.
+
+    `-P` keeps out the working directory, and `-E` a PYTHONPATH that leads into a project.
+    """
+    ours = Path(__file__).parents[2]
+    folders = (
+        [Path(each) for each in os.environ["PYTHONPATH"].split(os.pathsep)] if os.getenv("PYTHONPATH") else []
+    )
+    in_project = (not each.is_absolute() or has_git(project_of(each)) for each in folders)
+    return [sys.executable, *["-E"] * (ours not in folders and any(in_project)), "-P", "-m", module]
 
 
-@value(frozen=True)
+class NetworkSpec(TypedDict):
+    """The patterns of the `net` rules that are in force."""
+
+    allow: list[str]
+    deny: list[str]
+
+
+class ViewSpec(TypedDict):
+    """What a command is to see: its thread's sandbox, or the whole machine with a worktree in its checkout's place."""
+
+    folder: str  # the thread's own, by which its holder is found
+    bwrap: str | None
+    nsenter: str | None
+    is_confined: bool
+    directory: str
+    mounts: list[tuple[str, str, str]]  # the path, the access and the real path of each, outermost first
+    scratch: list[str]  # the real paths of the private home and /tmp
+    links: dict[str, str]
+    stand_ins: list[str]
+    network: NetworkSpec | None  # None for the machine's own
+    allows_unix_sockets: bool
+
+
+@dataclass(frozen=True)
 class Launch:
-    """A process to start. It is stored with its job, so it names variables and never holds their values."""
+    """A process to start. It is stored with its job, so it never holds the value of a secret variable."""
 
     argv: list[str]
     stdin: str = ""
     withheld: list[str] = field(default_factory=list)  # environment variables that it must not see
     merges_output: bool = False  # stderr is part of the result
     reports: bool = False  # it is one of our modules, and uses a `Channel`
+    variables: dict[str, str] = field(default_factory=dict)
+    view: ViewSpec | None = None
 
     @classmethod
-    def of_module(cls, module: str, request: Json, withheld: list[str]) -> Self:
-        return cls(module_command(module), to_json(request), withheld, reports=True)
+    def of_module(
+        cls, module: str, request: Json, withheld: list[str], variables: Mapping[str, str] = {}
+    ) -> Self:
+        return cls(
+            module_command(module), to_json(request), withheld, reports=True, variables=dict(variables)
+        )
+
+    @property
+    def command(self) -> list[str]:
+        """What to run. One of our modules runs under this installation, whichever stored it."""
+        module = self.argv[-1]
+        return module_command(_MOVED_MODULES.get(module, module)) if self.reports else self.argv
+
+    def with_network(self, allow: list[str], deny: list[str]) -> Self:
+        """Opens hosts to a command that has the sandbox's network."""
+        if not (self.view and self.view["network"]):
+            return self
+        return replace(self, view=self.view | {"network": NetworkSpec(allow=allow, deny=deny)})
 
 
-@value(frozen=True)
+@dataclass(frozen=True)
 class Outcome:
     """How one attempt at a call ended."""
 
@@ -64,6 +116,7 @@ class SharedBudget(TypedDict, total=False):
     """The limits that a sub-agent shares with its caller."""
 
     maxTurns: int | None
+    countsTurns: bool  # true unless it is given
     maxTotalTokens: int | None
     maxCost: float | None
     deadline: float | None
@@ -80,6 +133,7 @@ class Delegation(TypedDict):
     allow: list[str]
     deny: NotRequired[list[str]]
     auto: NotRequired[bool]
+    plan: NotRequired[bool]
     hooks: NotRequired[Json]
     # The caller's hook cannot be passed on, so each call is put to the caller.
     hasPythonHook: NotRequired[bool]
@@ -110,8 +164,11 @@ class Channel:
         self.request: Json = json.loads(envelope["request"])
         self.context: CallContext = envelope["context"]
         self.delegation: Delegation = envelope["context"]  # its keys are present only for a sub-agent
-        self._folder: str | None = envelope.get("folder")
-        self._outcome_path: str = envelope.get("outcome", "")  # an older supervisor gives this instead
+        if "folder" not in envelope:
+            sys.exit(
+                "it did not run, because agentcli was upgraded while it waited; `agentcli jobs retry` runs it"
+            )
+        self._folder = Path(envelope["folder"])
         self._events: BinaryIO = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         sys.stdout = sys.stderr
@@ -131,16 +188,10 @@ class Channel:
 
     def finish(self, outcome: Outcome) -> None:
         """Sends the outcome. It goes through the pipe, so that a full disk cannot turn a success into a failure."""
-        if self._folder:
-            self._events.write(
-                END_OF_EVENTS + encode(to_json(field_values(outcome.clipped(Path(self._folder))))) + b"\n"
-            )
-            self._events.flush()
-            return
-        # An older supervisor refuses keys that it does not know, so those without a value are left out.
-        known = {key: value for key, value in field_values(outcome).items() if value or key == "result"}
-        with open(os.open(self._outcome_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(encode(to_json(known)))
+        self._events.write(
+            END_OF_EVENTS + encode(to_json(field_values(outcome.clipped(self._folder)))) + b"\n"
+        )
+        self._events.flush()
 
 
 def field_values(record: Any) -> Json:

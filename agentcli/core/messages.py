@@ -6,10 +6,8 @@ import re
 import time
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Mapping
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self, get_args
-
-from agentcli.core.values import value
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -74,7 +72,7 @@ def fenced(text: str) -> str:
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str, allow_nan=False)
 
 
-@value()
+@dataclass
 class Text:
     """Words that the user or the model wrote."""
 
@@ -83,7 +81,7 @@ class Text:
     native: Json | None = None  # the provider's own extras (signatures, ids), replayed only to it
 
 
-@value()
+@dataclass
 class Reasoning:
     """What the model thought before it answered."""
 
@@ -92,7 +90,7 @@ class Reasoning:
     native: Json | None = None
 
 
-@value()
+@dataclass
 class File:
     """An attachment of any kind. It is held whole, so that it outlasts the original."""
 
@@ -128,7 +126,7 @@ class File:
         return f"[The attachment {self.name} ({self.media_type}) cannot be shown to you.]"
 
 
-@value()
+@dataclass
 class ToolCall:
     """The model's request to run a tool."""
 
@@ -143,7 +141,7 @@ class ToolCall:
         return {"toolCallId": self.id, "toolName": self.name, "args": self.args}
 
 
-@value()
+@dataclass
 class ToolResult:
     """The answer to the call with the same id."""
 
@@ -167,13 +165,17 @@ _PART_FIELDS: dict[str, Json] = {
 }
 _MESSAGE_FIELDS: Json = {"id": str, "createdAt": str, "role": str, "parts": list}
 _MESSAGE_FIELDS |= dict.fromkeys(["kind", "agent", "model", "finish"], str | None)
-_USAGE_FIELDS: Json = {"cost": int | float | None, "cacheWriteTokens": int | None}
+_USAGE_FIELDS: Json = {
+    "cost": int | float | None,
+    "cacheWriteTokens": int | None,
+    "cacheWrite1hTokens": int | None,
+}
 _USAGE_FIELDS |= dict.fromkeys(
     ["inputTokens", "outputTokens", "reasoningTokens", "cachedInputTokens"], int | float
 )
 
 
-@value(frozen=True)
+@dataclass(frozen=True)
 class Usage:
     """Token counts. Input includes cached tokens, and output includes reasoning."""
 
@@ -184,6 +186,7 @@ class Usage:
     cost: float | None = None  # dollars, for the requests whose price is known
     cache_write_tokens: int = 0  # input that was written to the cache, which has a price of its own
     cost_is_estimate: bool = False
+    cache_write_1h_tokens: int = 0  # the part of the cache writes that is kept for an hour, at a higher price
 
     @property
     def total_tokens(self) -> int:
@@ -199,6 +202,7 @@ class Usage:
             round(sum(costs), 10) if costs else None,
             self.cache_write_tokens + other.cache_write_tokens,
             self.cost_is_estimate or other.cost_is_estimate,
+            self.cache_write_1h_tokens + other.cache_write_1h_tokens,
         )
 
     def __sub__(self, part: "Usage") -> "Usage":
@@ -210,10 +214,15 @@ class Usage:
             max(0, self.cached_input_tokens - part.cached_input_tokens),
             max(0, round((self.cost or 0) - (part.cost or 0), 10)) or None,
             max(0, self.cache_write_tokens - part.cache_write_tokens),
+            cache_write_1h_tokens=max(0, self.cache_write_1h_tokens - part.cache_write_1h_tokens),
         )
 
     def dump(self) -> Json:
-        rare = {"cacheWriteTokens": self.cache_write_tokens, "costIsEstimate": self.cost_is_estimate}
+        rare = {
+            "cacheWriteTokens": self.cache_write_tokens,
+            "cacheWrite1hTokens": self.cache_write_1h_tokens,
+            "costIsEstimate": self.cost_is_estimate,
+        }
         counts = {
             "inputTokens": self.input_tokens,
             "outputTokens": self.output_tokens,
@@ -235,10 +244,11 @@ class Usage:
             data.get("cost"),
             data.get("cacheWriteTokens") or 0,
             data.get("costIsEstimate", False),
+            data.get("cacheWrite1hTokens") or 0,
         )
 
 
-@value()
+@dataclass
 class Message:
     """One entry of a conversation."""
 

@@ -14,12 +14,12 @@ _PIECE = 1 << 20
 _TOO_DEEP = "it is nested more than {} levels deep"
 
 
-def decode(data: bytes, source: str) -> str:
+def decode(data: bytes, source: str, errors: str = "strict") -> str:
     """Decodes UTF-8, with or without a byte order mark, and normalises line endings."""
     if len(data) > MAX_INPUT:
         raise UsageError(f"{source} is larger than {MAX_INPUT >> 20} MiB; pass a part of it")
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors=errors).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{source} is not UTF-8 text (line {line}); save or convert it as UTF-8") from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from urllib.parse import quote
 
 from agentcli.core.messages import (
     File,
@@ -25,6 +26,7 @@ __all__ = ["Reader", "build_request"]
 _DEFAULT_MAX_TOKENS = 32_000  # the field is required, and every current model can write this much
 _MIN_THINKING_BUDGET = 1024
 _NO_SAMPLING_SINCE = "2026-10-21"
+_VERTEX_VERSION = "vertex-2023-10-16"
 _SEARCH_TOOL = {"type": "web_search_20250305", "name": "web_search"}  # later versions need a newer model
 _UNSUPPORTED = dict.fromkeys(["presence_penalty", "frequency_penalty", "seed"])
 
@@ -52,7 +54,23 @@ def build_request(request: Request, endpoint: Endpoint, options: Json, warnings:
     output = wire.non_empty(effort=effort, format=output_format)
     body |= wire.map_settings(settings, warnings, **_UNSUPPORTED)
     body |= wire.non_empty(system=request.instructions.strip(), thinking=thinking, output_config=output)
-    return endpoint.url("/messages"), _cache_opening(wire.merge_patch(body | _tools(request), options))
+    body = _cache_opening(wire.merge_patch(body | _tools(request), options))
+    if not endpoint.quirks.automatic_caching:
+        body = _cache_last_block(body)
+    if not endpoint.quirks.is_vertex:
+        return endpoint.url("/messages"), body
+    model = quote(body.pop("model"), safe="@", errors="replace")
+    body["anthropic_version"] = endpoint.config.api_version or _VERTEX_VERSION
+    return endpoint.url(f"/models/{model}:streamRawPredict"), body
+
+
+def _cache_last_block(body: Json) -> Json:
+    """Moves the breakpoint from the top level to the end of the conversation."""
+    marker, (*earlier, last) = body.pop("cache_control", None), body["messages"]
+    *blocks, block = last["content"]
+    if not marker or "thinking" in block["type"]:
+        return body
+    return body | {"messages": [*earlier, last | {"content": [*blocks, block | {"cache_control": marker}]}]}
 
 
 def _cache_opening(body: Json) -> Json:

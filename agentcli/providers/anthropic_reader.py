@@ -42,7 +42,7 @@ def text_blocks(part: Text) -> list[Json]:
     return blocks
 
 
-@dataclass(slots=True)
+@dataclass
 class _Block:
     start: Json
     call_id: str = ""
@@ -85,6 +85,7 @@ class Reader(wire.Reader):
                     )
                 if reason:
                     self.complete, self.stopped_early = True, _EARLY_STOPS.get(reason)
+                    self.filled_context = reason == "model_context_window_exceeded"
                     self._is_paused = reason == "pause_turn"
             case "message_stop":
                 self.complete = self.closed = True
@@ -175,7 +176,14 @@ class Reader(wire.Reader):
         prompt = count("input_tokens") + cached + self.cache_writes
         reasoning = count("output_tokens_details", "thinking_tokens")
         self.usage = Usage(
-            prompt, count("output_tokens"), reasoning, cached, wire.reported_cost(self._counts)
+            prompt,
+            count("output_tokens"),
+            reasoning,
+            cached,
+            wire.reported_cost(self._counts),
+            cache_write_1h_tokens=min(
+                count("cache_creation", "ephemeral_1h_input_tokens"), self.cache_writes
+            ),
         )
 
 

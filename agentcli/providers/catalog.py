@@ -7,9 +7,18 @@ from importlib.util import find_spec
 from agentcli.config.providers import Api
 from agentcli.core.errors import UsageError, how_to_install
 from agentcli.core.messages import Json
-from agentcli.providers.endpoint import BASE_URL_KEY, Providers, env, key_source, resolve, resolve_provider
+from agentcli.providers.clouds import BEDROCK_KEY
+from agentcli.providers.endpoint import (
+    BASE_URL_KEY,
+    KNOWN_PROVIDERS,
+    Providers,
+    is_cloud,
+    key_source,
+    resolve,
+    resolve_provider,
+)
 from agentcli.providers.model import Model
-from agentcli.providers.vendors import DEFAULT_LOCAL_SOURCE, LOCAL, VENDORS
+from agentcli.providers.vendors import DEFAULT_LOCAL_SOURCE, LOCAL, VENDORS, env
 
 # Each of these modules is a `wire.ProtocolModule`.
 _PROTOCOLS: dict[Api, str] = {
@@ -66,8 +75,8 @@ async def list_models(provider: str | None, providers: Providers, base_url: str 
 
 
 def configured_providers(providers: Providers) -> list[str]:
-    """Returns the providers that the config or the environment names. Local ports are not probed."""
-    names = list(providers)
+    """Returns the providers to ask for models: those that the config or the environment names."""
+    names = [name for name in providers if not is_cloud(name, providers)]
     for name, vendor in VENDORS.items():
         variables = [*vendor.key_variables, vendor.url_variable, vendor.host_variable]
         if vendor.base_url and name not in providers and any(map(env, variables)):
@@ -90,7 +99,7 @@ def default_model(providers: Providers) -> str:
     variables = []
     for name, vendor in VENDORS.items():
         if vendor.default_model:
-            if (key := key_source(name, providers)).available:
+            if (key := key_source(name, providers, vendor)).available:
                 return f"{name}/{vendor.default_model}"
             variables.append(str(key.variable))
     if LOCAL not in providers and find_spec("mistralrs"):
@@ -107,12 +116,29 @@ def key_variables(providers: Providers) -> set[str]:
     """Returns every environment variable that may hold a provider's key."""
     names = [config.api_key_env for config in providers.values()]
     names += [variable for vendor in VENDORS.values() for variable in vendor.key_variables]
-    return {BASE_URL_KEY, *filter(None, names)}
+    return {BASE_URL_KEY, BEDROCK_KEY, *filter(None, names)}
 
 
 def has_other_provider(name: str, home: str, providers: Providers) -> bool:
     """Whether `name` belongs to a known provider other than `home`'s. If so, it must not get that URL or headers."""
-    return name.partition("/")[0] in {*providers, *VENDORS, LOCAL} - {home.partition("/")[0]}
+    return name.partition("/")[0] in {*providers, *KNOWN_PROVIDERS} - {home.partition("/")[0]}
+
+
+def full_name(name: str, base_url: str | None, providers: Providers) -> str | None:
+    """Returns a model's name as answers record it, or None if no provider here has it."""
+    if base_url is None and is_embedded(name, providers):
+        return name
+    try:
+        return resolve(name, providers, base_url).name
+    except UsageError:
+        return None
+
+
+def address_in_environment(name: str, providers: Providers) -> str | None:
+    """Returns the server to which a variable such as OPENAI_BASE_URL sends a vendor's model."""
+    provider = name.partition("/")[0]
+    vendor, config = VENDORS.get(provider), providers.get(provider)
+    return (env(vendor.url_variable) or None) if vendor and not (config and config.base_url) else None
 
 
 def is_embedded(name: str, providers: Providers) -> bool:

@@ -29,7 +29,7 @@ def build_request(request: Request, endpoint: Endpoint, options: Json, warnings:
     messages = [{"role": "system", "content": instructions}] if request.instructions.strip() else []
     messages += [sent for message in request.messages for sent in _convert_message(message, quirks)]
     body: Json = {"model": endpoint.model, "stream": True, "messages": messages}
-    body |= _tools(request, quirks) | caching
+    body |= _tools(request, quirks) | caching | wire.cache_key(request, endpoint)
     if quirks.ask_for_usage:
         body["stream_options"] = {"include_usage": True}
     if request.schema is not None:
@@ -102,7 +102,7 @@ def _tools(request: Request, quirks: Quirks) -> Json:
     return wire.non_empty(tools=[*declared, *search], tool_choice=sent)
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(eq=False)
 class _Call:
     """A tool call whose fragments are arriving."""
 
@@ -161,6 +161,7 @@ class Reader(wire.Reader):
             if reason in _ERROR_REASONS:
                 raise body_failure(choice.get("error") or f"it stopped with the reason {reason!r}")
             self.complete, self.stopped_early = True, _EARLY_STOPS.get(reason)
+            self.filled_context = reason == "model_length"
 
     def done(self) -> None:
         self.complete = self.closed = True  # Snowflake gives no finish reason

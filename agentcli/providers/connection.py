@@ -2,137 +2,169 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Awaitable
-from contextlib import closing, suppress
-from typing import Any, TypeVar, cast
-from urllib.parse import quote, urlsplit
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from functools import partial
+from itertools import count
+from typing import Any
+from urllib.request import getproxies
 
-import pycurl
+import httpx
+from socksio import SOCKSError
 
+from agentcli.core.connections import keep_alive, transport_options
+from agentcli.core.errors import ProviderError
+from agentcli.core.hosts import WEB_PORTS, Site
+from agentcli.core.routes import proxy_for
 from agentcli.providers.endpoint import Endpoint
 from agentcli.providers.failures import MAX_ERROR_BYTES, Failure, http_failure
 from agentcli.providers.limits import check_response_size
-from agentcli.providers.network import network_options
-from agentcli.providers.transfer import FRAME_PAUSE, SHORT_PAUSE, Transfer
 
 _CONNECT_TIMEOUT = 15
+_IDLE_SECONDS = 60  # for which a connection is kept for the next request
 _YEAR = 365 * 86400
-_HEADERS = {"content-type": "application/json", "user-agent": "agentcli"}
-_OPTIONS = {
-    pycurl.ACCEPT_ENCODING: "gzip, deflate",
-    pycurl.BUFFERSIZE: 256 * 2**10,
-    pycurl.CONNECTTIMEOUT: _CONNECT_TIMEOUT,
-    pycurl.COOKIEFILE: "",  # kept in memory only; a gateway may use one to pick the server that has the cache
-    pycurl.FOLLOWLOCATION: False,
-    pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
-    pycurl.MAXAGE_CONN: 60,  # seconds for which an idle connection is used again
-    pycurl.NOSIGNAL: True,
-}
-_Result = TypeVar("_Result")
+_READ_AHEAD = 256  # pieces of a response, of up to 64 KiB each
+_PACE = 1 / 30  # seconds between two batches of a trickle
+_PACED_FROM = 50  # batches, so that a short answer or call is never held up
+_TRICKLE_BYTES = 16 * 2**10  # a batch as large as this is worth its cost
+_HEADERS = {"content-type": "application/json", "user-agent": "agentcli", "accept-encoding": "gzip, deflate"}
 
 
 class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        cookies = pycurl.CurlShare()
-        cookies.setopt(pycurl.SH_SHARE, pycurl.LOCK_DATA_COOKIE)
-        self._options = {pycurl.SHARE: cookies, **_OPTIONS, **network_options(endpoint.base_url)}
-        self._pool = pycurl.AsyncCurlMulti()
+        url = endpoint.base_url
+        site = Site.of(url.hostname or "", url.port or WEB_PORTS[url.scheme])
+        try:
+            options = transport_options(httpx, url.scheme, proxy_for(url.scheme, site, getproxies()))
+        except OSError as error:
+            raise ProviderError(f"{endpoint.name} cannot be reached: {error}") from None
+        limits = httpx.Limits(keepalive_expiry=_IDLE_SECONDS)
+        # The client keeps cookies in memory, as a gateway may use one to pick the server that has the cache.
+        self._client = httpx.AsyncClient(
+            transport=httpx.AsyncHTTPTransport(limits=limits, **options),
+            headers=_HEADERS,
+            timeout=httpx.Timeout(min(endpoint.config.stall_timeout, _YEAR), connect=_CONNECT_TIMEOUT),
+            follow_redirects=False,
+            trust_env=False,
+        )
 
     async def send(
-        self, url: str, headers: dict[str, str], body: bytes | None, *, in_frames: bool = False
+        self, url: str, headers: dict[str, str], body: bytes | None
     ) -> AsyncGenerator[bytes, None]:
-        """Sends a POST, or a GET if there is no body, and yields the response in chunks. Raises `Failure`.
-
-        `in_frames` says that the response is only shown, so chunks need not come faster than a screen is drawn.
-        """
-        stall = self.endpoint.config.stall_timeout
-        longest_pause = min(FRAME_PAUSE if in_frames else SHORT_PAUSE, stall / 4)
-        with (
-            closing(self._prepare(url, headers, body)) as curl,
-            Transfer(self._pool, curl, longest_pause) as transfer,
-        ):
-            try:
-                await _with_timeout(transfer.wait_for_headers(), stall)
-                if not 200 <= transfer.status < 300:
-                    raise http_failure(transfer.status, transfer.headers, await _read_error_body(transfer))
-                size = 0
-                while batch := await _with_timeout(transfer.take(), stall):
-                    check_response_size(size := size + len(batch))
-                    yield batch
-            except TimeoutError:
-                fix = f"Try again, or raise providers.{self.endpoint.provider}.stall_timeout."
-                raise Failure(f"sent nothing for {stall:g}s", fix=fix) from None
-            except pycurl.error as error:
-                raise self._to_failure(error, curl, transfer.is_connected) from None
+        """Sends a POST once, or a GET if there is no body, and yields the response in chunks. Raises `Failure`."""
+        method = "GET" if body is None else "POST"
+        try:
+            async with self._client.stream(
+                method, url, headers=headers, content=body, extensions={"trace": _set_up_stream}
+            ) as response:
+                if "," in response.headers.get("content-encoding", ""):  # it could inflate without limit
+                    raise Failure("compressed its answer more than once", fix="Check the base URL.")
+                if not response.is_success:
+                    error_body = await _read_error_body(response.aiter_bytes())
+                    raise http_failure(response.status_code, response.headers, error_body)
+                async with aclosing(_batches(response.aiter_bytes())) as batches:
+                    async for batch in batches:
+                        yield batch
+        except (httpx.RequestError, httpx.InvalidURL, SOCKSError, OSError, UnicodeError) as error:
+            raise self._to_failure(error) from None
 
     async def aclose(self) -> None:
-        await self._pool.aclose()
+        await self._client.aclose()
 
-    def _prepare(self, url: str, headers: dict[str, str], body: bytes | None) -> pycurl.Curl:
-        headers = _HEADERS | headers
-        if self.endpoint.base_url.username or self.endpoint.base_url.password:
-            headers.pop("authorization", None)  # libcurl makes that header from the URL
-        # To libcurl, "name;" is an empty header, and "name:" drops one that it would add.
-        lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
-        try:
-            options: dict[int, Any] = {pycurl.URL: _to_ascii(url), pycurl.HTTPHEADER: [*lines, "expect:"]}
-        except UnicodeError as error:
-            raise Failure(self._unreachable, str(error), fix="Check the base URL.") from None
-        curl = pycurl.Curl()
-        for option, value in (self._options | options).items():
-            curl.setopt(option, value)
-        if body is not None:
-            curl.setopt(pycurl.POSTFIELDS, body)
-        return curl
-
-    @property
-    def _unreachable(self) -> str:
-        return f"cannot be reached at {self.endpoint.address}"
-
-    def _to_failure(self, error: pycurl.error, curl: pycurl.Curl, was_connected: bool) -> Failure:
-        code, message = cast(tuple[int, str], error.args)
-        if code == pycurl.E_COULDNT_RESOLVE_PROXY:
-            message = pycurl.easy_strerror(code)  # the longer one may quote the proxy's password
-        elif code == pycurl.E_COULDNT_CONNECT and (number := curl.getinfo(pycurl.OS_ERRNO)):
-            message = os.strerror(number)
-        if was_connected:
-            return Failure("dropped the connection", message, fix="Try again.", retry=True)
-        if code == pycurl.E_SSL_CACERT_BADFILE:
-            return Failure("cannot load certificates", message, fix="Check SSL_CERT_FILE.")
-        if code == pycurl.E_PEER_FAILED_VERIFICATION:
-            return Failure(self._unreachable, message, fix="To trust a private authority, set SSL_CERT_FILE.")
-        if code == pycurl.E_URL_MALFORMAT:
-            return Failure(self._unreachable, message, fix="Check the base URL.")
-        fix = "Check the base URL, the network, and that the server is running."
-        return Failure(self._unreachable, message, fix=fix, retry=True)
+    def _to_failure(self, error: Exception) -> Failure:
+        endpoint = self.endpoint
+        unreachable = f"cannot be reached at {endpoint.address}"
+        causes = _causes(error)
+        if isinstance(error, TimeoutError | httpx.WriteTimeout):
+            fix = f"Try again, or raise providers.{endpoint.provider}.stall_timeout."
+            return Failure(f"sent nothing for {endpoint.config.stall_timeout:g}s", fix=fix, retry=True)
+        if any(isinstance(each, ssl.SSLCertVerificationError) for each in causes):
+            fix = "To trust a private authority, add it to the system's certificates, or set SSL_CERT_FILE."
+            return Failure(unreachable, str(error), fix=fix)
+        if isinstance(error, httpx.InvalidURL | UnicodeError):
+            return Failure(unreachable, str(error), fix="Check the base URL.")
+        # httpx wraps an error such as "Connection refused" in vaguer ones.
+        number = next((each.errno for each in causes if isinstance(each, ConnectionError)), None)
+        detail = os.strerror(number) if number else str(error)
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError | SOCKSError):
+            fix = "Check the base URL, the network, and that the server is running."
+            return Failure(unreachable, detail or "it does not answer", fix=fix, retry=True)
+        return Failure("dropped the connection", detail, fix="Try again.", retry=True)
 
 
-def _to_ascii(url: str) -> str:
-    """Encodes a URL's host by IDNA and the rest with percent signs. The wheels of libcurl do neither."""
-    if url.isascii():
-        return url
-    parts = urlsplit(url)
-    login, at, host = parts.netloc.rpartition("@")
-    url = parts._replace(netloc=login + at + host.encode("idna").decode()).geturl()
-    return "".join(each if each.isascii() else quote(each) for each in url)
+async def _set_up_stream(event: str, details: dict[str, Any]) -> None:
+    """Gives each new network stream TCP keepalive, and our own timeout for reading."""
+    await keep_alive(event, details)
+    if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+        stream = details["return_value"]
+        stream.read = partial(_read, stream.read)
 
 
-async def _with_timeout(work: Awaitable[_Result], seconds: float) -> _Result:
-    """Awaits `work` with a timeout, then a grace period so that a suspended process can read what arrived."""
+async def _read(
+    read: Callable[[int], Awaitable[bytes]], max_bytes: int, timeout: float | None = None
+) -> bytes:
+    """Reads from a socket, where any byte is a sign of life, also `102 Processing`.
+
+    The timeout has two parts, so that a process that was suspended during the first can still read what arrived.
+    """
+    seconds = timeout or _CONNECT_TIMEOUT  # the talk with a SOCKS proxy has none
     loop, grace = asyncio.get_running_loop(), min(seconds / 2, 1)
     async with asyncio.timeout(None) as limit:
-        timer = loop.call_later(min(seconds - grace, _YEAR), lambda: limit.reschedule(loop.time() + grace))
+        timer = loop.call_later(seconds - grace, lambda: limit.reschedule(loop.time() + grace))
         try:
-            return await work
+            return await read(max_bytes)
         finally:
             timer.cancel()
 
 
-async def _read_error_body(transfer: Transfer) -> bytes:
+async def _batches(pieces: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
+    """Joins the pieces that have already arrived, since a read and a write cost more than a delta does.
+
+    A long response that trickles in is read at a steady pace, so that several pieces arrive in between.
+    """
+    arrived: asyncio.Queue[bytes | Exception] = asyncio.Queue(_READ_AHEAD)
+    loop, next_batch_at = asyncio.get_running_loop(), 0.0
+
+    async def read() -> None:
+        size = 0
+        try:
+            while True:
+                check_response_size(size := size + len(piece := await anext(pieces)))
+                if (delay := next_batch_at - loop.time()) > 0:
+                    await asyncio.sleep(delay)
+                await arrived.put(piece)
+        except Exception as end:
+            await arrived.put(end)
+
+    reading = asyncio.create_task(read())
+    try:
+        for number in count():
+            batch = [await arrived.get(), *(arrived.get_nowait() for _ in range(arrived.qsize()))]
+            joined = b"".join(each for each in batch if isinstance(each, bytes))
+            if number >= _PACED_FROM and len(joined) < _TRICKLE_BYTES:
+                next_batch_at = loop.time() + _PACE
+            yield joined
+            if isinstance(batch[-1], StopAsyncIteration):
+                return
+            if isinstance(batch[-1], Exception):
+                raise batch[-1]
+    finally:
+        reading.cancel()
+        await asyncio.wait([reading])
+
+
+async def _read_error_body(chunks: AsyncIterator[bytes]) -> bytes:
     body = b""
-    with suppress(pycurl.error, TimeoutError):  # the status alone is enough to report
+    with suppress(httpx.RequestError, TimeoutError):  # the status alone is enough to report
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            while len(body) < MAX_ERROR_BYTES and (chunk := await transfer.take()):
+            while len(body) < MAX_ERROR_BYTES and (chunk := await anext(chunks, b"")):
                 body += chunk[: MAX_ERROR_BYTES - len(body)]
     return body
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):  # one error for each address that was tried
+        return _causes(error.exceptions[0])
+    return [error, *_causes(error.__cause__ or error.__context__)] if error else []

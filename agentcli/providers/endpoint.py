@@ -5,16 +5,20 @@ import re
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlencode, urlsplit
 
 from agentcli.config.providers import Api, ProviderConfig
-from agentcli.core.errors import UsageError, unknown
+from agentcli.core.errors import NoKey, UsageError, unknown
+from agentcli.providers.clouds import CLOUDS
 from agentcli.providers.quirks import Quirks, for_model
-from agentcli.providers.vendors import LOCAL, VENDORS, Vendor
+from agentcli.providers.vendors import ANTHROPIC_TOKEN, LOCAL, VENDORS, Vendor, env
+from agentcli.workspace.workspace import trusted_folders, writable_projects
 
 Providers = Mapping[str, ProviderConfig]
 
+KNOWN_PROVIDERS = (*VENDORS, *CLOUDS, LOCAL)
 BASE_URL_KEY = "AGENTCLI_API_KEY"  # the only key that is sent to a --base-url on another host
 _CUSTOM = "custom"
 _ANTHROPIC_VERSION = "2023-06-01"  # compatible servers know it, and it is the last with sampling settings
@@ -24,11 +28,6 @@ _command_keys: dict[tuple[str, ...], str] = {}  # cached because a key command m
 _key_command_lock = threading.Lock()  # so that two commands never prompt at once
 
 
-def env(variable: str | None) -> str:
-    """Returns an environment variable without surrounding whitespace, or "" if it is unset."""
-    return os.environ.get(variable, "").strip() if variable else ""
-
-
 class KeySource(NamedTuple):
     """Where an API key comes from: an environment variable, or else a password manager's command."""
 
@@ -36,6 +35,7 @@ class KeySource(NamedTuple):
     variable: str | None
     command: tuple[str, ...] = ()
     required: bool = False
+    is_built_in: bool = False  # the command is the vendor's own, and not from the config
 
     @property
     def value(self) -> str:
@@ -53,6 +53,17 @@ class KeySource(NamedTuple):
     @property
     def command_setting(self) -> str:
         return f"providers.{self.provider}.api_key_command"
+
+    @property
+    def origin(self) -> str:
+        """Says where the key is, after the words "the key"."""
+        if env(self.variable):
+            return f"in {self.variable}"
+        return f"from {self._built_in_command if self.is_built_in else self.command_setting}"
+
+    @property
+    def _built_in_command(self) -> str:
+        return f"`{' '.join([Path(self.command[0]).name, *self.command[1:]])}`"
 
     def load(self) -> None:
         """Runs the key command if needed, and validates the key. Blocks while the command prompts the user."""
@@ -73,28 +84,34 @@ class KeySource(NamedTuple):
         from subprocess import DEVNULL, PIPE, TimeoutExpired, run
 
         # Errors name only the program, because its arguments and its output may hold the key.
-        program = f"{self.command_setting}: {self.command[0]}"
+        program = self._built_in_command if self.is_built_in else f"{self.command_setting}: {self.command[0]}"
+        # A sandboxed command may have put a program of that name in the project's .venv/bin.
+        folders = os.get_exec_path()
+        path = os.pathsep.join([*trusted_folders(folders, writable_projects(Path("/"))), *folders])
+        environment = os.environ | {"PATH": path}
         try:
-            done = run(self.command, stdin=DEVNULL, stdout=PIPE, timeout=_KEY_COMMAND_TIMEOUT)
+            done = run(
+                self.command, env=environment, stdin=DEVNULL, stdout=PIPE, timeout=_KEY_COMMAND_TIMEOUT
+            )
         except TimeoutExpired:
-            raise UsageError(f"{program} gave no key in {_KEY_COMMAND_TIMEOUT}s; unlock it first") from None
+            raise NoKey(f"{program} gave no key in {_KEY_COMMAND_TIMEOUT}s; unlock it first") from None
         except (OSError, ValueError) as error:
-            raise UsageError(f"{program} cannot be run: {getattr(error, 'strerror', error)}") from None
+            raise NoKey(f"{program} cannot be run: {getattr(error, 'strerror', error)}") from None
         # As with `pass`, the secret is the first line, and notes may follow.
         key = done.stdout.decode("utf-8-sig", "replace").strip().partition("\n")[0].strip()
         if done.returncode or not key:
             outcome = f"exited with {done.returncode}" if done.returncode else "printed nothing"
-            raise UsageError(f"{program} {outcome}; check that it prints the key when run by hand")
+            raise NoKey(f"{program} {outcome}; check that it prints the key when run by hand")
         _check_key(key, f"what {self.command_setting} printed")
         return key
 
 
 def _check_key(key: str, source: str | None) -> None:
     if not (key.isascii() and key.isprintable()):
-        raise UsageError(f"{source} holds characters that no key has; copy the key again")
+        raise NoKey(f"{source} holds characters that no key has; copy the key again")
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)  # a repr would show keys in the headers
+@dataclass(frozen=True, repr=False)  # a repr would show keys in the headers
 class Endpoint:
     """Where one model is reached, and how."""
 
@@ -114,19 +131,23 @@ class Endpoint:
     @property
     def missing_key(self) -> str | None:
         """The error message, if a key is required and there is none."""
-        missing = self.key.required and not self.key.available
-        return f"{self.name} needs a key: set {self.key.variable}" if missing else None
+        if self.key.available or not self.key.required:
+            return None
+        if self.key.variable:
+            return f"{self.name} needs a key: set {self.key.variable}"
+        login = "install gcloud and run `gcloud auth application-default login`"
+        return f"{self.name} needs a token: {login}, or set {self.key.command_setting}"
 
     def load_key(self) -> None:
         if self.missing_key:
-            raise UsageError(self.missing_key)
+            raise NoKey(self.missing_key)
         self.key.load()
 
     def url(self, path: str, **query: str) -> str:
         """Builds the URL for `path`. The base URL may already end in that path, or lack its version."""
         base = self.base_url.path.rstrip("/").removesuffix(path)
         if self.api == "anthropic":
-            base = base.removesuffix("/v1") + "/v1"
+            base = base if self.quirks.is_vertex else base.removesuffix("/v1") + "/v1"
         elif self.api == "gemini":
             base = base or "/v1beta"
         elif self.config.api_version:
@@ -152,7 +173,8 @@ class Endpoint:
 
 def resolve(name: str, providers: Providers, base_url: str | None = None) -> Endpoint:
     provider, _, model = name.partition("/")
-    known = provider in providers or provider in VENDORS
+    # A gateway at --base-url may have a model of its own that is called `bedrock/…`.
+    known = provider in providers or provider in VENDORS or (provider in CLOUDS and base_url is None)
     if known and model.strip():
         return _build_endpoint(provider, model, providers, base_url)
     if known and (base_url is None or "/" in name):
@@ -160,7 +182,7 @@ def resolve(name: str, providers: Providers, base_url: str | None = None) -> End
     if base_url is not None and name.strip():
         return _build_endpoint(_vendor_at(_parse_url(base_url, "--base-url")), name, providers, base_url)
     if model:
-        raise UsageError(f"model {name!r}: {unknown('provider', provider, {*providers, *VENDORS, LOCAL})}")
+        raise UsageError(f"model {name!r}: {unknown('provider', provider, {*providers, *KNOWN_PROVIDERS})}")
     raise UsageError(
         f"model {name!r} should be PROVIDER/NAME, such as openai/{VENDORS['openai'].default_model};"
         " or give its server with --base-url"
@@ -171,33 +193,50 @@ def resolve_provider(provider: str | None, providers: Providers, base_url: str |
     """Returns an endpoint for requests that name no model, such as listing the models."""
     if provider is None:
         provider = _vendor_at(_parse_url(base_url or "", "--base-url"))
+    elif is_cloud(provider, providers):
+        raise UsageError(
+            f"the models of {provider} cannot be listed; its console shows those that you may use"
+        )
     elif provider not in providers and provider not in VENDORS:
-        raise UsageError(unknown("provider", provider, {*providers, *VENDORS, LOCAL}))
+        raise UsageError(unknown("provider", provider, {*providers, *KNOWN_PROVIDERS}))
     return _build_endpoint(provider, "", providers, base_url)
 
 
-def key_source(provider: str, providers: Providers) -> KeySource:
+def is_cloud(provider: str, providers: Providers) -> bool:
+    """A table with a `base_url` is a provider of the user's own, also if it has a cloud's name."""
+    return provider in CLOUDS and not (provider in providers and providers[provider].base_url)
+
+
+def key_source(provider: str, providers: Providers, vendor: Vendor) -> KeySource:
     """Returns where a provider's key comes from. The config overrides the vendor's default variable."""
     config = providers.get(provider)
     if config and (config.api_key_env or config.api_key_command):
         return KeySource(provider, config.api_key_env, tuple(config.api_key_command or ()), required=True)
-    default = VENDORS[provider].key_variables if provider in VENDORS else ()
-    return KeySource(provider, next(filter(env, default), default[0] if default else None))
+    variable = next(filter(env, vendor.key_variables), next(iter(vendor.key_variables), None))
+    return KeySource(provider, variable, vendor.key_command, is_built_in=bool(vendor.key_command))
 
 
 def _build_endpoint(provider: str, model: str, providers: Providers, base_url: str | None) -> Endpoint:
     config = providers.get(provider) or ProviderConfig.model_construct()
-    vendor = VENDORS.get(provider, Vendor("", key_required=False))
+    in_cloud = is_cloud(provider, providers)
+    if in_cloud:
+        vendor = CLOUDS[provider](model, config)
+    elif config.region or config.project:
+        raise UsageError(
+            f"providers.{provider}: region and project are for bedrock and vertex, with no base_url"
+        )
+    else:
+        vendor = VENDORS.get(provider, Vendor("", key_required=False))
     if config.quirks is not None and config.quirks not in VENDORS:
         raise UsageError(f"providers.{provider}.quirks: {unknown('vendor', config.quirks, VENDORS)}")
     provider_url = _provider_url(provider, config, vendor)
     url = provider_url if base_url is None else _parse_url(base_url, "--base-url")
     if url is None:
         raise UsageError(f'providers.{provider} needs a base_url, such as "{vendor.example_url}"')
-    at_vendor = _vendor_at(url) == provider
+    at_vendor = _vendor_at(url) == provider or (in_cloud and base_url is None)
     other_origin = provider_url is None or _origin(provider_url) != _origin(url)
 
-    key = key_source(provider, providers)
+    key = key_source(provider, providers, vendor)
     if at_vendor and vendor.key_required:  # a proxy for the vendor, such as a gateway, may need no key
         key = key._replace(required=True)
     if base_url is not None and (other_origin or (not key.available and os.environ.get(BASE_URL_KEY))):
@@ -208,13 +247,16 @@ def _build_endpoint(provider: str, model: str, providers: Providers, base_url: s
     if not config.api and vendor.chat_paths and re.search(vendor.chat_paths, url.path):
         api = "openai-chat"
     quirks = for_model(VENDORS[config.quirks].quirks if config.quirks else vendor.quirks, api, model)
+    key_header = (
+        "authorization" if key.variable == ANTHROPIC_TOKEN else vendor.key_header or quirks.key_header
+    )
     return Endpoint(
         provider=provider,
         model=model,
         api=api,
         base_url=url,
         key=key,
-        quirks=quirks._replace(key_header=config.api_key_header or quirks.key_header),
+        quirks=quirks._replace(key_header=config.api_key_header or key_header),
         config=config,
         headers={} if other_origin else config.headers,  # they may hold a key too
     )
@@ -226,7 +268,9 @@ def _provider_url(provider: str, config: ProviderConfig, vendor: Vendor) -> Spli
         return _parse_url(config.base_url, f"providers.{provider}.base_url")
     if vendor.url_variable and (text := env(vendor.url_variable)):
         return _parse_url(text, vendor.url_variable)
-    default = urlsplit(vendor.base_url)
+    if not vendor.base_url:
+        return None
+    default = _parse_url(vendor.base_url, f"the address of {provider}")
     if vendor.host_variable and (text := env(vendor.host_variable)):
         if "://" in text:
             url = _parse_url(text, vendor.host_variable)
@@ -235,7 +279,7 @@ def _provider_url(provider: str, config: ProviderConfig, vendor: Vendor) -> Spli
             url = _parse_url(f"http://{host}", vendor.host_variable)
             url = url if url.port else url._replace(netloc=f"{url.netloc}:{default.port}")
         return url._replace(path=url.path.rstrip("/").removesuffix(default.path) + default.path)
-    return default if vendor.base_url else None
+    return default
 
 
 def _parse_url(text: str, source: str) -> SplitResult:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from agentcli.core.errors import ContextOverflow, ProviderError, RefusedAttachment
 from agentcli.core.messages import to_json
-from agentcli.providers.endpoint import Endpoint, env
+from agentcli.providers.endpoint import Endpoint
 
 MAX_ERROR_BYTES = 64 << 10
 _MAX_WAIT = 120.0
@@ -56,7 +56,7 @@ _ERROR_TYPES = {"overflow": ContextOverflow, "bad-file": RefusedAttachment}
 PARSE_ERRORS = (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False)
 class Failure(Exception):
     """One failed attempt at a request."""
 
@@ -96,7 +96,11 @@ class Failure(Exception):
 
     def error(self, endpoint: Endpoint) -> ProviderError:
         kind = _ERROR_TYPES.get(self.cause or "", ProviderError)
-        return kind(f"{self.summary(endpoint)}\n{self.fix or self._default_fix(endpoint)}".strip())
+        error = kind(f"{self.summary(endpoint)}\n{self.fix or self._default_fix(endpoint)}".strip())
+        error.is_about_account = self.status in (401, 402) or self.cause == "no-workspace"
+        if self.retry and self.cause is None:
+            error.is_temporary, error.retry_after = True, self.retry_after
+        return error
 
     def _default_fix(self, endpoint: Endpoint) -> str:
         if self.cause == "no-workspace":
@@ -104,8 +108,7 @@ class Failure(Exception):
             return f"Name the key's workspace in the config, under [providers.{endpoint.provider}]: {header}"
         if self.status in (401, 403):
             if (key := endpoint.key).value:
-                origin = f"in {key.variable}" if env(key.variable) else f"from {key.command_setting}"
-                return f"Check the key {origin}, and that it may use this model."
+                return f"Check the key {key.origin}, and that it may use this model."
             if endpoint.headers:
                 return "Check the key in your headers."
             if key.variable:
@@ -172,6 +175,7 @@ def _classify(what: str, error: Any, status: int) -> Failure:
         failure.cause = "overflow"
         failure.fix = "The conversation outgrew the model's context; start a new thread or use a larger one."
     elif status == 402 or re.search(_NO_CREDIT, text):
+        failure.status = 402
         failure.fix = "The account is out of credit or quota; top it up or choose another model."
     elif "anthropic-workspace-id" in text:
         failure.cause = "no-workspace"

@@ -23,12 +23,17 @@ class FallbackModel:
             yield warning
         order = [*self._models[self._current :], *self._models[: self._current]]
         # A patient request tries every model quickly before it waits for any of them.
-        tries = [(model, False) for model in order] + [(model, True) for model in order if request.is_patient]
-        for index, (model, is_patient) in enumerate(tries):
+        tries = [(model, False) for model in order] + [
+            (model, True) for model in order if request.retries_through_outages
+        ]
+        waits: dict[str, float | None] = {}  # what each model that may recover asked for
+        for index, (model, retries_through_outages) in enumerate(tries):
             successor = tries[index + 1][0] if index + 1 < len(tries) else None
             if self._current or index:
                 yield Fallback(model.name)
-            fitted = self._request_for(model, replace(request, is_patient=is_patient))
+            fitted = self._request_for(
+                model, replace(request, retries_through_outages=retries_through_outages)
+            )
             if request.headers and not fitted.headers:
                 withheld = f"keeps its headers from {model.name}: they may hold a key"
                 for warning in self._warnings.fresh([withheld]):
@@ -40,8 +45,17 @@ class FallbackModel:
                         began = began or not isinstance(event, Notice)
                         yield event
             except ProviderError as error:
+                if error.is_temporary:
+                    waits[model.name] = error.retry_after
+                if waits and not successor and type(error) is ProviderError:
+                    error.is_temporary = True
+                    error.retry_after = min(waits.values(), key=lambda wait: wait or 0)
                 # On a context overflow the caller shortens the conversation, so do not fall back.
-                if (began and not request.is_patient) or not successor or isinstance(error, ContextOverflow):
+                if (
+                    (began and not request.retries_through_outages)
+                    or not successor
+                    or isinstance(error, ContextOverflow)
+                ):
                     raise
                 if began:
                     yield Restart()
@@ -49,6 +63,9 @@ class FallbackModel:
             else:
                 self._current = self._models.index(model)
                 return
+
+    async def context_window(self, needed: float) -> int | None:
+        return await self._models[self._current].context_window(needed)
 
     async def aclose(self) -> None:
         self._current = 0

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from agentcli.config.providers import ModelSettings
+from agentcli.core import tokens
 from agentcli.core.events import Notice, SourceFound
-from agentcli.core.messages import FinishReason, Json, Message, Usage
-from agentcli.core.values import value
+from agentcli.core.messages import FinishReason, Json, Message, Usage, to_json
 
 MAX_ARGUMENTS = 16 << 20  # characters in one tool call
 
@@ -18,7 +18,7 @@ class ToolSpec(NamedTuple):
     parameters: Json
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True)
 class Request:
     """What a model is asked in one step, in no protocol's form."""
 
@@ -28,20 +28,27 @@ class Request:
     tools: Sequence[ToolSpec] = ()
     tool_choice: str = "auto"  # auto, none, required, or a tool's name
     max_retries: int = 2
-    is_patient: bool = False  # rate limits and outages are waited out for minutes, beyond `max_retries`
+    retries_through_outages: bool = (
+        False  # rate limits and outages are waited out for minutes, beyond `max_retries`
+    )
     web_search: bool = False
+    thread_id: str | None = None
     joins_deltas: bool = False  # those of one network read may come as one
     paused_answer: Sequence[Json] = ()  # what the provider wrote before it paused, in its own form
     schema: Json | None = None  # a JSON Schema that a final answer must fit
     headers: Mapping[str, str] = field(default_factory=dict)
     provider_options: Mapping[str, Json] = field(default_factory=dict)  # by provider name
 
+    def estimated_tokens(self) -> int:
+        tools = [(tool.name, tool.description, tool.parameters) for tool in self.tools]
+        return tokens.tokens(self.instructions + to_json(tools)) + tokens.tokens_of(self.messages)
+
     @property
     def forces_tool_call(self) -> bool:
         return bool(self.tools) and self.tool_choice not in ("auto", "none")
 
 
-@value()
+@dataclass
 class Delta:
     """More text or reasoning. A change of kind starts a new part."""
 
@@ -49,7 +56,7 @@ class Delta:
     text: str
 
 
-@value()
+@dataclass
 class PartEnd:
     """Ends the open part of this kind (or makes an empty one) and attaches provider data, such as a signature."""
 
@@ -57,7 +64,7 @@ class PartEnd:
     native: Json | None = None
 
 
-@value()
+@dataclass
 class CallStart:
     """Starts a tool call. The id is unique in the conversation, and is generated if the server sends none."""
 
@@ -65,7 +72,7 @@ class CallStart:
     name: str
 
 
-@value()
+@dataclass
 class CallDelta:
     """More of a call's JSON arguments, or its provider data. Deltas of parallel calls may interleave."""
 
@@ -74,27 +81,28 @@ class CallDelta:
     native: Json | None = None
 
 
-@value()
+@dataclass
 class SearchPart:
     """A search that the provider ran, or its result, in the provider's own form. Only it gets this back."""
 
     native: Json
 
 
-@value()
+@dataclass
 class Restart:
     """The answer broke off and starts again, so everything before this event is void."""
 
 
-@value()
+@dataclass
 class Finish:
     """The last event of every stream that does not raise."""
 
     reason: FinishReason
     usage: Usage
+    filled_context: bool = False  # it is cut short because the window is full, and can go on after a summary
 
 
-@value()
+@dataclass
 class Fallback:
     """Announces that another model answers this step. It comes before any of the answer."""
 
@@ -127,6 +135,9 @@ class Model(Protocol):
 
     def stream(self, request: Request) -> AsyncGenerator[Event, None]:
         """Streams one response, with retries. Raises `ProviderError`. Closing the generator ends the request."""
+
+    async def context_window(self, needed: float) -> int | None:
+        """The most tokens that it takes, if that is known. It is not looked up if `needed` tokens surely fit."""
 
     async def aclose(self) -> None:
         """Frees connections. The model may be used again afterwards."""

@@ -23,6 +23,7 @@ from agentcli.threads.thread import Thread
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
+_CLOUD_SELLERS = {"bedrock": "aws", "vertex": "google"}  # as the price data calls them
 _REPORT_COST = ("openrouter", "xai")
 # Nobody can host these for themselves, so behind a gateway of any name their maker's price is a fair estimate.
 _CLOSED_MODEL = re.compile(r"claude|gemini|grok|gpt-\d|o\d")
@@ -34,10 +35,12 @@ def estimate(usage: Usage, model: str | None) -> float | None:
     if "input_mtok" not in prices:
         return None
     cached, written = usage.cached_input_tokens, usage.cache_write_tokens
+    for_an_hour = usage.cache_write_1h_tokens if "cache_write_1h_mtok" in prices else 0
     counts = {
         "input_mtok": max(0, usage.input_tokens - cached - written),
         "cache_read_mtok": cached,
-        "cache_write_mtok": written,
+        "cache_write_mtok": written - for_an_hour,
+        "cache_write_1h_mtok": for_an_hour,
         "output_mtok": usage.output_tokens,
     }
     # The library's `calc_price` gives the same result, but is too slow to call for every stored request.
@@ -107,7 +110,8 @@ def _find(model: str) -> "ModelInfo | None":
     from genai_prices.data_snapshot import get_snapshot
 
     provider, _, name = model.partition("/")
-    sellers = [provider, None] if provider not in VENDORS and _CLOSED_MODEL.match(name) else [provider]
+    own = _CLOUD_SELLERS.get(provider, provider)
+    sellers = [own, None] if provider not in VENDORS and _CLOSED_MODEL.match(name) else [own]
     for seller in sellers:
         with suppress(LookupError):
             return get_snapshot().find_provider_model(name, None, seller, None)[1]

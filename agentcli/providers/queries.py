@@ -1,4 +1,4 @@
-"""Requests that do not stream: embeddings, and the list of models."""
+"""Requests that do not stream: embeddings, the list of models, and what Ollama has loaded."""
 
 import asyncio
 import json
@@ -32,6 +32,8 @@ _CONTEXT_KEYS = (
 
 async def embed(endpoint: Endpoint, texts: Sequence[str]) -> list[list[float]]:
     await asyncio.to_thread(endpoint.load_key)
+    if endpoint.quirks.is_vertex:
+        raise UsageError(f"{endpoint.name}: embeddings on Vertex AI are not supported; name another provider")
     if endpoint.api == "anthropic":
         raise UsageError(f"{endpoint.name}: Anthropic's protocol has no embeddings; name another provider")
     batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
@@ -58,7 +60,7 @@ async def _embed_batch(connection: Connection, texts: Sequence[str]) -> list[lis
     return vectors
 
 
-async def list_models(endpoint: Endpoint) -> list[Json]:
+async def list_models(endpoint: Endpoint, retries: int = _RETRIES) -> list[Json]:
     await asyncio.to_thread(endpoint.load_key)
     found: dict[str, Json] = {}
     page: dict[str, str] | None = {}
@@ -68,7 +70,7 @@ async def list_models(endpoint: Endpoint) -> list[Json]:
                 break
             if pages == _MAX_PAGES:
                 raise Failure("lists models without end", fix="Check the base URL.").error(endpoint)
-            async with _fetch_json(connection, endpoint.url("/models", **page)) as answer:
+            async with _fetch_json(connection, endpoint.url("/models", **page), retries=retries) as answer:
                 known = len(found)
                 for model in _parse_models(answer, endpoint.provider):
                     found[model["id"]] = model
@@ -76,6 +78,25 @@ async def list_models(endpoint: Endpoint) -> list[Json]:
                         raise Failure(f"lists more than {_MAX_MODELS:,} models", fix="Check the base URL.")
                 page = _next_page(answer) if len(found) > known else None
     return [found[name] for name in sorted(found)]
+
+
+async def ollama_window(endpoint: Endpoint) -> int | None:
+    """Asks Ollama for a model's window. That is set as the model is loaded, which a request with no prompt does."""
+    base, name = endpoint.base_url, endpoint.model.lower()
+    root = base.path.rstrip("/").removesuffix("/v1")
+    loaded, load = (base._replace(path=f"{root}/api/{path}").geturl() for path in ("ps", "generate"))
+    async with aclosing(Connection(endpoint)) as connection:
+        for must_load in (False, True):
+            if must_load:
+                async with _fetch_json(
+                    connection, load, {"model": endpoint.model, "stream": False}, retries=0
+                ):
+                    pass
+            async with _fetch_json(connection, loaded, retries=0) as answer:
+                for model in answer["models"] or ():
+                    if model["name"].lower() in (name, f"{name}:latest"):
+                        return int(model.get("context_length") or 0) or None
+    return None
 
 
 def model_entry(provider: str, name: str, context_tokens: int | None) -> Json:
@@ -100,7 +121,9 @@ def _next_page(answer: Any) -> dict[str, str] | None:
 
 
 @asynccontextmanager
-async def _fetch_json(connection: Connection, url: str, body: Json | None = None) -> AsyncIterator[Any]:
+async def _fetch_json(
+    connection: Connection, url: str, body: Json | None = None, retries: int = _RETRIES
+) -> AsyncIterator[Any]:
     """Yields the parsed response, after retries. Errors in reading it become a `ProviderError` too."""
     endpoint, content = connection.endpoint, b""
     try:
@@ -115,7 +138,7 @@ async def _fetch_json(connection: Connection, url: str, body: Json | None = None
             except Failure as failure:
                 if failure.status == 401 and not attempt and await asyncio.to_thread(endpoint.key.renew, key):
                     continue
-                if attempt >= _RETRIES or (delay := failure.delay(attempt)) is None:
+                if attempt >= retries or (delay := failure.delay(attempt)) is None:
                     raise
                 await asyncio.sleep(delay)
         yield answer

@@ -11,6 +11,7 @@ class Quirks(NamedTuple):
     """The defaults suit most servers that call themselves OpenAI-compatible."""
 
     key_header: str = "authorization"
+    is_vertex: bool = False  # Claude is named in the URL, and the version of its protocol in the body
 
     # Settings
     max_tokens_field: str = "max_tokens"
@@ -44,6 +45,8 @@ class Quirks(NamedTuple):
     search_tool: str | None = None  # the type of the provider's search tool, where it is not the protocol's
     search_with_tools: bool = True
     forwards_cache_control: bool = False  # a gateway that passes it on to Claude
+    automatic_caching: bool = True  # otherwise Claude needs a breakpoint on the last block itself
+    takes_cache_key: bool = False  # `prompt_cache_key`, which leads a thread's requests to one cache
     needs_cache_control: bool = False  # nothing is cached unless the request asks for it
 
     # History
@@ -51,7 +54,7 @@ class Quirks(NamedTuple):
     user_first: bool = False
     user_after_tool: bool = True  # whether a user message may directly follow a tool's result
     system_anywhere: bool = True
-    truncates_prompts: bool = False  # drops the start of a long prompt instead of refusing it
+    truncates_prompts: bool = False  # Ollama drops the start of a long prompt instead of refusing it
 
 
 _OPENAI: tuple[Api, ...] = ("openai-chat", "openai-responses")
@@ -87,7 +90,10 @@ _FAMILIES: list[tuple[tuple[Api, ...], str, dict[str, Any]]] = [
 
 def for_model(quirks: Quirks, api: Api, model: str) -> Quirks:
     """Applies the quirks of the protocol and of the model's family on top of a vendor's."""
+    name = re.sub(
+        r"^([a-z-]+\.)?(anthropic|openai)\.|@.*", "", model.lower()
+    )  # as Bedrock and Vertex write it
     for apis, pattern, changes in _FAMILIES:
-        if api in apis and re.search(pattern, model.lower()):
+        if api in apis and re.search(pattern, name):
             quirks = quirks._replace(**changes)
     return quirks

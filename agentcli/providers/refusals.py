@@ -37,7 +37,7 @@ class _Field(NamedTuple):
 
     path: str  # with * for each item of a list
     words: str  # a pattern for the errors that object to it
-    name: str  # for the warning; empty if the changed request gives its own
+    name: str  # for the warning; empty if none is needed, or the changed request gives its own
     quirks: Json | None = None  # if given, the field is replaced by setting these, and not left out
 
 
@@ -47,6 +47,7 @@ _FIELDS = [
     _Field("generationConfig.thinkingConfig.includeThoughts", r"include.?thoughts", "includeThoughts"),
     _Field("include", r"(^|['\"`])include\b|encrypted.content", "encrypted reasoning"),
     _Field("stream_options", r"stream_options|include_usage", "stream_options"),
+    _Field("prompt_cache_key", r"prompt.cache.key", ""),
     _Field("cache_control", r"cache_control|caching", "automatic caching"),
     _Field("system.*.cache_control", r"cache_control|caching", "prompt caching"),
     _Field("tools.*.cache_control", r"cache_control|caching", "prompt caching"),

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from agentcli.config.providers import Prices, check_headers
-from agentcli.core.errors import ProviderError, UsageError
+from agentcli.core.errors import ContextOverflow, ProviderError, UsageError
 from agentcli.core.events import Notice
 from agentcli.core.messages import Json, Message, Usage, encode, to_json
+from agentcli.providers.context_window import OLLAMA_FIX, ROOMY_WINDOW, ContextWindow
 from agentcli.providers.endpoint import Endpoint
 from agentcli.providers.failures import Failure
 from agentcli.providers.fitting import fit, take_options
@@ -38,7 +39,7 @@ _MAX_PAUSES = 10
 _IMPLAUSIBLE_BYTES_PER_TOKEN = 10  # prose and code run at 3 to 5
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(eq=False)
 class _Answer:
     """One answer so far. It takes several requests if the provider pauses, or one of them fails."""
 
@@ -56,7 +57,7 @@ class _Answer:
                 self.has_text_or_calls = True
 
 
-@dataclass(slots=True, eq=False, repr=False)  # a repr would show the key
+@dataclass(repr=False)  # a repr would show the key
 class _Attempt:
     """One HTTP request, ready to be sent."""
 
@@ -78,10 +79,14 @@ class RemoteModel:
         self._connection: Connection | None = None
         self._warnings = Warnings(endpoint.name)
         self._refusals = Refusals(endpoint)
+        self._window = ContextWindow(endpoint)
         self._cut_last_answer = False
 
     async def stream(self, request: Request) -> AsyncGenerator[Event, None]:
         endpoint = await self._with_credentials(request)
+        if endpoint.quirks.truncates_prompts:
+            for warning in await self._refuse_overflow(request):
+                yield warning
         answer, retries = _Answer(), Retries(request)
         while True:
             attempt = self._prepare(request, endpoint, answer)
@@ -116,12 +121,29 @@ class RemoteModel:
                 False,
             )
         self._cut_last_answer = False
-        yield Finish(reader.stopped_early or ("tool-calls" if reader.has_calls else "stop"), answer.usage)
+        reason = reader.stopped_early or ("tool-calls" if reader.has_calls else "stop")
+        yield Finish(reason, answer.usage, reader.filled_context)
+
+    async def context_window(self, needed: float) -> int | None:
+        return await self._window.find(needed)
 
     async def aclose(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
             await connection.aclose()
+
+    async def _refuse_overflow(self, request: Request) -> list[Notice]:
+        """Refuses a request that Ollama would cut without a word, and warns of a small window."""
+        needed = request.estimated_tokens()
+        if not (window := await self._window.find(needed)):
+            return []
+        problem = f"has a context window of only {window:,} tokens"
+        if needed > window:
+            raise ContextOverflow(
+                f"{self.name} {problem}, and the request has about {needed:,}; {OLLAMA_FIX}"
+            )
+        warning = f"{problem}, so the thread will often be summarised; {OLLAMA_FIX}"
+        return self._warnings.fresh([warning] if window < ROOMY_WINDOW else [])
 
     async def _with_credentials(self, request: Request) -> Endpoint:
         if self._endpoint.key.needs_command:  # a fallback's key command waits until the fallback is needed
@@ -168,7 +190,8 @@ class RemoteModel:
         try:
             return await asyncio.to_thread(self._endpoint.key.renew, refused)
         except UsageError as error:
-            raise ProviderError(f"{str(refusal).splitlines()[0]}\n{error}") from None
+            refusal.args = (f"{str(refusal).splitlines()[0]}\n{error}",)
+            raise refusal from None
 
     def _prepare(self, request: Request, endpoint: Endpoint, answer: _Answer) -> _Attempt:
         warnings: list[str] = []
@@ -187,14 +210,12 @@ class RemoteModel:
 
     async def _send(self, attempt: _Attempt, endpoint: Endpoint) -> AsyncGenerator[Sequence[Event], None]:
         """Sends one request and yields its events, one list for each network read."""
-        from agentcli.providers.connection import Connection  # libcurl would slow the start of a chat
+        from agentcli.providers.connection import Connection  # httpx would slow the start of a chat
 
         yield self._warnings.fresh(attempt.warnings)
         body, reader = encode(to_json(attempt.body)), attempt.reader
         self._connection = self._connection or Connection(self._endpoint)
-        chunks = self._connection.send(
-            attempt.url, endpoint.all_headers(), body, in_frames=attempt.request.joins_deltas
-        )
+        chunks = self._connection.send(attempt.url, endpoint.all_headers(), body)
         async with aclosing(chunks), aclosing(read_response(chunks, reader, endpoint)) as batches:
             async for events in batches:
                 if attempt.warnings_if_accepted and (events or reader.complete):
@@ -204,8 +225,7 @@ class RemoteModel:
                         event.native = event.native | {DIGEST_KEY: attempt.digest}
                 yield join_deltas(events) if attempt.request.joins_deltas else events
         if endpoint.quirks.truncates_prompts and _seems_truncated(attempt.request, reader.usage, len(body)):
-            fix = "raise the server's context length (OLLAMA_CONTEXT_LENGTH)"
-            yield self._warnings.fresh([f"seems to have read only part of the conversation; {fix}"])
+            yield self._warnings.fresh([f"seems to have read only part of the conversation; {OLLAMA_FIX}"])
 
     def _usage(self, reader: Reader) -> Usage:
         prices = self._endpoint.config.prices.get(self._endpoint.model)
@@ -225,7 +245,11 @@ def _with_cost(usage: Usage, prices: Prices | None) -> Usage:
     priced_tokens = [
         (usage.input_tokens - usage.cached_input_tokens - usage.cache_write_tokens, prices.input),
         (usage.cached_input_tokens, prices.cached_input),
-        (usage.cache_write_tokens, prices.cache_write),
+        (usage.cache_write_tokens - usage.cache_write_1h_tokens, prices.cache_write),
+        (
+            usage.cache_write_1h_tokens,
+            2 * prices.input if prices.cache_write_1h is None else prices.cache_write_1h,
+        ),
         (usage.output_tokens, prices.output),
     ]
     cost = sum(tokens * (prices.input if price is None else price) for tokens, price in priced_tokens)

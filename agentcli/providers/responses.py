@@ -29,7 +29,7 @@ def build_request(request: Request, endpoint: Endpoint, options: Json, warnings:
     items = [item for message in request.messages for item in _convert_message(message)]
     body: Json = {"model": endpoint.model, "stream": True, "store": False, "input": items}
     body |= wire.non_empty(instructions=request.instructions) | _tools(request, endpoint.quirks)
-    body |= wire.gateway_cache_control(endpoint)
+    body |= wire.gateway_cache_control(endpoint) | wire.cache_key(request, endpoint)
     settings = wire.map_settings(request.settings, warnings, max_tokens="max_output_tokens", **_UNSUPPORTED)
     body |= wire.move_keys(settings, reasoning_effort="reasoning.effort")
     if will_reason(request, endpoint.quirks):
@@ -96,7 +96,7 @@ def _tools(request: Request, quirks: Quirks) -> Json:
     return wire.non_empty(tools=tools, tool_choice=choice)
 
 
-@dataclass(slots=True)
+@dataclass
 class _Item:
     type: str
     id: str | None

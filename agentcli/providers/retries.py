@@ -6,7 +6,7 @@ import time
 from agentcli.providers.failures import Failure
 from agentcli.providers.model import Request
 
-PATIENCE = 15 * 60.0  # seconds for which a run with nobody watching keeps trying
+PATIENCE = 120.0  # seconds of quick retries with nobody watching; the run itself waits out a longer outage
 _LONGEST_PAUSE = 60.0
 _MAX_RESTARTS = 3  # each one pays for the answer again
 
@@ -29,13 +29,13 @@ class Retries:
         """Whether an answer that has begun may start again. A reader of its text would get that twice."""
         self._restarts += 1
         within_limit = self._restarts <= max(_MAX_RESTARTS, self._request.max_retries)
-        return within_limit and (self._request.is_patient or not has_text_or_calls)
+        return within_limit and (self._request.retries_through_outages or not has_text_or_calls)
 
     def next_wait(self, failure: Failure) -> tuple[float, str] | None:
         """Returns the seconds to wait and a few words on the retry, or None to give up."""
         delay = failure.delay(self._count) if self._count < self._request.max_retries else None
         self._count += 1
-        if self._request.is_patient and failure.retry and failure.cause is None:
+        if self._request.retries_through_outages and failure.retry and failure.cause is None:
             return self._patient_wait(failure, delay)
         if delay is None:
             return None
@@ -50,4 +50,4 @@ class Retries:
             delay = max(pause, failure.retry_after or 0)
         if delay > left:
             return None
-        return delay, f"retry {self._count} in {delay:.1f}s; trying for {left / 60:.0f} more minutes"
+        return delay, f"retry {self._count} in {delay:.1f}s"

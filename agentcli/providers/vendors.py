@@ -1,11 +1,13 @@
 """The providers that need no config, and how each departs from its protocol."""
 
+import os
 from typing import NamedTuple
 
 from agentcli.config.providers import Api
 from agentcli.providers.quirks import Quirks
 
 LOCAL = "local"  # the embedded model's provider name, unless the config defines a provider of that name
+ANTHROPIC_TOKEN = "ANTHROPIC_AUTH_TOKEN"  # for a gateway, which takes it as a Bearer
 DEFAULT_LOCAL_SOURCE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
@@ -20,10 +22,17 @@ class Vendor(NamedTuple):
     key_required: bool = True
     url_variable: str | None = None  # holds a whole base URL
     host_variable: str | None = None  # holds HOST[:PORT], with or without a scheme
+    key_header: str | None = None  # in place of the protocol's own
+    key_command: tuple[str, ...] = ()  # prints a short-lived token
     example_url: str = "http://127.0.0.1:8080/v1"  # shown in errors, for a vendor with no fixed address
 
 
-_OPENAI = Quirks(max_tokens_field="max_completion_tokens", top_k=False)
+def env(variable: str | None) -> str:
+    """Returns an environment variable without surrounding whitespace, or "" if it is unset."""
+    return os.environ.get(variable, "").strip() if variable else ""
+
+
+_OPENAI = Quirks(max_tokens_field="max_completion_tokens", top_k=False, takes_cache_key=True)
 # Open models use a chat template, and a grammar that constrains the answer also prevents tool calls.
 _OPEN_MODELS = Quirks(
     think_tags=True, schemas="without tools", pdf_part=None, user_first=True, system_anywhere=False
@@ -34,7 +43,7 @@ VENDORS = {
     "openai": Vendor(
         "https://api.openai.com/v1",
         ("OPENAI_API_KEY",),
-        "gpt-5.4-mini",
+        "gpt-6.2-sol",
         _OPENAI,
         api="openai-responses",
         proxy_api="openai-chat",
@@ -42,8 +51,8 @@ VENDORS = {
     ),
     "anthropic": Vendor(
         "https://api.anthropic.com/v1",
-        ("ANTHROPIC_API_KEY",),
-        "claude-sonnet-5-5",
+        ("ANTHROPIC_API_KEY", ANTHROPIC_TOKEN),
+        "claude-sonnet-5-6",
         api="anthropic",
         url_variable="ANTHROPIC_BASE_URL",
     ),
@@ -57,8 +66,8 @@ VENDORS = {
     "openrouter": Vendor(
         "https://openrouter.ai/api/v1",
         ("OPENROUTER_API_KEY",),
-        "openrouter/auto",
-        Quirks(search_tool="openrouter:web_search", forwards_cache_control=True),
+        "openrouter/auto-code",
+        Quirks(search_tool="openrouter:web_search", forwards_cache_control=True, takes_cache_key=True),
     ),
     "groq": Vendor(
         "https://api.groq.com/openai/v1",
@@ -89,9 +98,12 @@ VENDORS = {
             pdf_part="document_url",
             call_id_pattern=r"[a-zA-Z0-9]{9}",
             user_after_tool=False,
+            takes_cache_key=True,
         ),
     ),
-    "xai": Vendor("https://api.x.ai/v1", ("XAI_API_KEY",), "grok-4.7", Quirks(top_k=False)),
+    "xai": Vendor(
+        "https://api.x.ai/v1", ("XAI_API_KEY",), "grok-4.7", Quirks(top_k=False, takes_cache_key=True)
+    ),
     "together": Vendor("https://api.together.xyz/v1", ("TOGETHER_API_KEY",), "zai-org/GLM-5.3", _OPEN_MODELS),
     "azure": Vendor(
         "",

@@ -5,6 +5,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
 from typing import Any, Literal, Protocol
 
 import pydantic_core
@@ -22,6 +23,7 @@ from agentcli.core.messages import (
     ToolResult,
     Usage,
     as_text,
+    encode,
     new_id,
 )
 from agentcli.providers.endpoint import Endpoint
@@ -51,6 +53,7 @@ class Reader(ABC):
         self.complete = False  # a terminal marker was seen, though usage or an error may still follow
         self.closed = False  # no more events will follow
         self.stopped_early: EarlyStop | None = None
+        self.filled_context = False  # it stopped early because the window is full
         self.has_calls = False
         self.usage = Usage()
         self.cache_writes = 0  # input tokens written to the cache, which have their own price
@@ -179,6 +182,13 @@ def gateway_cache_control(endpoint: Endpoint) -> Json:
     return {"cache_control": {"type": "ephemeral"}} if is_needed else {}
 
 
+def cache_key(request: Request, endpoint: Endpoint) -> Json:
+    """Returns the field that leads a thread's requests to one cache. It is a hash, as a thread's id is private."""
+    if not (request.thread_id and endpoint.quirks.takes_cache_key):
+        return {}
+    return {"prompt_cache_key": sha256(encode(request.thread_id)).hexdigest()[:32]}
+
+
 def cached_text(text: str, marker: Json) -> list[Json]:
     """Returns text as content that ends with a cache breakpoint."""
     return [{"type": "text", "text": text, "cache_control": marker}]
@@ -220,7 +230,16 @@ def tokens(usage: Json, *path: str) -> int:
 
 def reported_cost(usage: Json) -> float | None:
     """Returns the reported cost in dollars. OpenRouter sends dollars, and xAI ten-billionths of a dollar."""
-    for key, per_dollar in (("cost", 1), ("cost_in_usd_ticks", 1e10)):
-        if isinstance(amount := usage.get(key), int | float) and math.isfinite(amount):
-            return amount / per_dollar
-    return None
+    cost = _amount(usage.get("cost"))
+    if (
+        usage.get("is_byok") is True
+    ):  # the user's own account pays the vendor, and `cost` is only OpenRouter's fee
+        upstream = _amount((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+        return None if upstream is None else round((cost or 0) + upstream, 10)
+    if cost is None and (ticks := _amount(usage.get("cost_in_usd_ticks"))) is not None:
+        return ticks / 1e10
+    return cost
+
+
+def _amount(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

@@ -2,17 +2,27 @@
 
 import asyncio
 import random
+import re
+import socket
 import subprocess
+import sys
 import threading
+import time
 import zlib
 from base64 import b64encode
 from contextlib import aclosing, closing, nullcontext
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
+from agentcli.config.providers import ProviderConfig
 from agentcli.core.errors import ProviderError
+from agentcli.core.hosts import Site
 from agentcli.core.messages import Message
+from agentcli.core.routes import proxy_for
+from agentcli.providers.catalog import open_model
 from agentcli.providers.model import Delta
 
 from support.model import KEY, ask, model_at, no_keys, request, run_steps  # noqa: F401
@@ -26,6 +36,11 @@ BASIC = f"Basic {b64encode(b'me:p@ss').decode()}"
 
 def at(url):
     return SimpleNamespace(url=url)
+
+
+def remote(server):
+    """The same server under a name that only a proxy can reach."""
+    return at(re.sub(r"127\.0\.0\.1|localhost", "model.test", server.url))
 
 
 @pytest.fixture
@@ -47,8 +62,16 @@ def test_a_certificate_must_be_trusted_and_bear_the_name(secure, server, monkeyp
     assert "cannot be reached" in ask(at(secure.url.replace("localhost", "127.0.0.1"))).error
     monkeypatch.delenv("SSL_CERT_FILE")
     step = ask(secure)
-    assert step.error.endswith("To trust a private authority, set SSL_CERT_FILE.")
+    assert step.error.endswith("add it to the system's certificates, or set SSL_CERT_FILE.")
     assert (step.notices, len(server.requests)) == ([], 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep no file of authorities")
+def test_an_authority_in_the_system_s_store_is_trusted(secure, tmp_path, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    monkeypatch.setattr("ssl.get_default_verify_paths", lambda: SimpleNamespace(cafile=None, capath=None))
+    monkeypatch.setattr("truststore._openssl._CA_FILE_CANDIDATES", [str(tmp_path / "cert.pem")])
+    assert ask(secure).text == "Hello."
 
 
 def test_certificates_in_a_folder_are_trusted(secure, tmp_path, monkeypatch):
@@ -63,37 +86,41 @@ def test_a_file_without_certificates_is_named(secure, tmp_path, monkeypatch, nam
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / name))
     error = ask(secure).error
     assert "cannot load certificates" in error
-    assert "Check SSL_CERT_FILE" in error
+    assert "check SSL_CERT_FILE" in error
 
 
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "ALL_PROXY"])
 def test_plain_http_goes_through_the_proxy(server, monkeypatch, variable):
     with closing(ModelServer()) as proxy:
         monkeypatch.setenv(variable, proxy.url.removesuffix("/v1").replace("http://", "me:p%40ss@"))
-        assert ask(server).text == "Hello."
+        assert ask(remote(server)).text == "Hello."
     (seen,) = proxy.requests
-    assert (seen.path, seen.headers["proxy-authorization"]) == (f"{server.url}/chat/completions", BASIC)
+    assert (seen.path, seen.headers["proxy-authorization"]) == (
+        f"{remote(server).url}/chat/completions",
+        BASIC,
+    )
     assert server.requests == []
 
 
 @pytest.mark.parametrize(
-    "hosts",
+    ("entries", "is_direct"),
     [
-        *("*", "wiki.test, *", "localhost", "wiki.test, localhost", "localhost:{port}"),
-        *("https://localhost", "https://localhost:{port}/", "all://localhost"),
+        *[
+            (each, True)
+            for each in ("*", "wiki.test, *", "model.test", "wiki.test, .test", "model.test:8443")
+        ],
+        *[(each, True) for each in ("https://model.test", "https://model.test:8443/", "all://model.test")],
+        *[(each, False) for each in ("", "wiki.test", "model.test:1", "http://model.test", "del.test")],
     ],
 )
-def test_no_proxy_names_what_is_reached_directly(secure, tunnel, monkeypatch, hosts):
+def test_no_proxy_names_what_is_reached_directly(entries, is_direct):
+    proxy = proxy_for("https", Site("model.test", 8443), {"https": "proxy.test:3128", "no": entries})
+    assert (proxy is None) == is_direct
+
+
+def test_this_machine_is_reached_directly(secure, tunnel, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", f"http://{tunnel.address}")
-    monkeypatch.setenv("NO_PROXY", hosts.format(port=secure.url.removesuffix("/v1").rpartition(":")[2]))
     assert (ask(secure).text, tunnel.requests) == ("Hello.", [])
-
-
-@pytest.mark.parametrize("hosts", ["wiki.test", "localhost:1", "http://localhost", "https://localhost:1"])
-def test_no_proxy_for_another_host_port_or_scheme_leaves_the_proxy(secure, tunnel, monkeypatch, hosts):
-    monkeypatch.setenv("HTTPS_PROXY", f"http://{tunnel.address}")
-    monkeypatch.setenv("NO_PROXY", hosts)
-    assert (ask(secure).text, len(tunnel.requests)) == ("Hello.", 1)
 
 
 def test_a_tunnel_sees_no_key_and_its_answer_is_not_taken_for_the_provider_s(
@@ -102,7 +129,7 @@ def test_a_tunnel_sees_no_key_and_its_answer_is_not_taken_for_the_provider_s(
     monkeypatch.setenv("HTTPS_PROXY", f"http://me:p%40ss@{tunnel.address}")
     monkeypatch.setenv("LAB_KEY", KEY)
     server.script(refuse(429, "Busy", retry_after="0"), say("Hi"))
-    step = ask(secure, config={"api_key_env": "LAB_KEY"})
+    step = ask(remote(secure), config={"api_key_env": "LAB_KEY"})
     assert (step.text, step.notices) == ("Hi", ["mock/m answered HTTP 429: Busy (retry 1 of 2 in 0.0s)"])
     (head,) = tunnel.requests
     assert BASIC in head
@@ -113,7 +140,7 @@ def test_a_tunnel_sees_no_key_and_its_answer_is_not_taken_for_the_provider_s(
 def test_a_tunnel_that_is_refused(secure, tunnel, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", f"http://me:secret@{tunnel.address}")
     tunnel.status = 407
-    error = ask(secure, max_retries=0).error
+    error = ask(remote(secure), max_retries=0).error
     assert "cannot be reached" in error
     assert "407" in error
     assert "secret" not in error
@@ -121,8 +148,8 @@ def test_a_tunnel_that_is_refused(secure, tunnel, monkeypatch):
 
 def test_a_socks_proxy_looks_the_name_up(server, tunnel, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", f"socks5://{tunnel.address}")
-    assert ask(at(server.url.replace("127.0.0.1", "localhost"))).text == "Hello."
-    assert tunnel.requests == ["localhost"]
+    assert ask(remote(server)).text == "Hello."
+    assert tunnel.requests == ["model.test"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +158,7 @@ def test_a_socks_proxy_looks_the_name_up(server, tunnel, monkeypatch):
 )
 def test_a_bad_proxy_variable_is_named(server, monkeypatch, proxy):
     monkeypatch.setenv("ALL_PROXY", proxy)
-    error = ask(server).error
+    error = ask(remote(server)).error
     assert "ALL_PROXY" in error
     assert "secret" not in error
     assert server.requests == []
@@ -173,6 +200,76 @@ def test_later_requests_keep_the_connection_and_a_gateway_s_cookie(server):
     run_steps(model_at(server), request(), request())
     assert [each.headers.get("cookie") for each in server.requests] == [None, "replica=7"]
     assert threads[0] is threads[1]
+
+
+@pytest.mark.parametrize("proxy", ["", "http", "socks5"])
+def test_a_connection_has_tcp_keepalive(secure, server, tunnel, monkeypatch, proxy):
+    def reply(_):
+        for each in psutil.Process().net_connections():
+            if each.raddr and each.raddr.port == port:
+                with socket.fromfd(each.fd, each.family, each.type) as ours:
+                    found.append(bool(ours.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)))
+        return say("Hi")
+
+    found, port = [], tunnel.server_address[1] if proxy else urlsplit(server.url).port
+    monkeypatch.setenv("ALL_PROXY", proxy and f"{proxy}://{tunnel.address}")
+    server.script(reply)
+    assert (ask(remote(secure) if proxy else secure).text, found) == ("Hi", [True])
+
+
+@pytest.mark.parametrize(("retries", "requests"), [(0, 2), (1, 3)])
+def test_a_reused_connection_that_closes_counts_as_a_try(server, retries, requests):
+    def hang_up(_):
+        raise ConnectionError
+
+    server.script(say("One"), hang_up, say("Two"))
+    _, second = run_steps(model_at(server), request(), request(max_retries=retries))
+    assert len(server.requests) == requests
+    assert second.text == "Two" if retries else "dropped the connection" in second.error
+
+
+def test_102_processing_is_a_sign_of_life(server):
+    def think(seen):
+        for _ in range(6):
+            seen.connection.sendall(b"HTTP/1.1 102 Processing\r\n\r\n")
+            time.sleep(0.25)
+        return say("Hi")
+
+    server.script(think)
+    assert ask(server, config={"stall_timeout": "1s"}, max_retries=0).text == "Hi"
+
+
+def test_a_stalled_connection_is_retried(server):
+    release = threading.Event()
+    server.script(Reply([release.wait]), say("Hi"))
+    step = ask(server, config={"stall_timeout": "1s"})
+    release.set()
+    assert step.text == "Hi"
+    assert step.notices[0].startswith("mock/m sent nothing for 1s (retry 1 of 2")
+
+
+@pytest.mark.parametrize(
+    ("replies", "expected"),
+    [
+        ([refuse(429, "Busy", retry_after="3600")], (True, 3600)),
+        ([refuse(503, "Down")], (True, None)),
+        ([refuse(429, "insufficient_quota", retry_after="5")], (False, None)),
+        ([refuse(429, "Busy", retry_after="3600"), refuse(401, "Who?")], (True, 3600)),
+        ([refuse(429, "Busy", retry_after="600"), refuse(429, "Busy", retry_after="3600")], (True, 600)),
+    ],
+)
+def test_an_error_says_whether_waiting_may_help_with_any_of_the_models(server, replies, expected):
+    async def run():
+        providers = {"mock": ProviderConfig(base_url=server.url)}
+        async with aclosing(
+            open_model("mock/m", providers, fallbacks=["mock/n"] * (len(replies) - 1))
+        ) as model:
+            return [event async for event in model.stream(request(max_retries=0))]
+
+    server.script(*replies)
+    with pytest.raises(ProviderError) as caught:
+        asyncio.run(run())
+    assert (caught.value.is_temporary, caught.value.retry_after) == expected
 
 
 def test_leaving_a_stream_closes_its_connection(server):
@@ -217,3 +314,33 @@ def test_a_slow_reader_of_a_bursty_stream_loses_nothing(server, seed):
     with pytest.raises(ProviderError, match="dropped the connection") if is_cut else nullcontext():
         asyncio.run(read())
     assert received == words
+
+
+def test_a_long_trickle_is_read_in_batches_and_none_waits_for_the_next_piece(server):
+    words, has_last_word = [f"{n} " for n in range(400)], threading.Event()
+    server.script(say(*[each for word in words for each in (0.002, word)], has_last_word.wait, "end"))
+
+    async def read():
+        async with aclosing(model_at(server)) as model:
+            async for event in model.stream(request(joins_deltas=True)):
+                if isinstance(event, Delta):
+                    batches.append(event.text)
+                    if event.text.endswith(words[-1]):
+                        has_last_word.set()
+
+    batches, began_at = [], time.monotonic()
+    asyncio.run(read())
+    assert "".join(batches) == "".join(words) + "end"
+    assert len(batches) <= 55 + 30 * (time.monotonic() - began_at)
+
+
+def test_a_socks_proxy_that_answers_nonsense(server, monkeypatch):
+    def answer():
+        with listener.accept()[0] as client:
+            client.recv(100)
+            client.sendall(b"nonsense")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{listener.getsockname()[1]}")
+        assert "cannot be reached" in ask(remote(server), max_retries=0).error

@@ -94,7 +94,7 @@ def test_an_endless_stream_is_refused(server, monkeypatch, name):
     monkeypatch.setattr(limits, "MAX_RESPONSE_BYTES", 20 << 20)
     api, reply, words = ENDLESS[name]
     server.script(reply)
-    assert words in ask(server, provider="vllm", config={"api": api}, is_patient=True).error
+    assert words in ask(server, provider="vllm", config={"api": api}, retries_through_outages=True).error
     assert len(server.requests) == 1
 
 

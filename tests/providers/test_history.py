@@ -165,7 +165,7 @@ def test_a_refused_image_fails_its_own_turn_but_not_later_ones(server):
 @pytest.mark.parametrize(
     ("provider", "model", "file", "words"),
     [
-        ("ollama", "m", PDF, "takes no application/pdf"),
+        ("llamacpp", "m", PDF, "takes no application/pdf"),
         ("anthropic", "claude-opus-5", File("big.png", "image/png", "A" * (11 << 20)), "up to 7.5 MiB"),
     ],
     ids=["kind", "size"],

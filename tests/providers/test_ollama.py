@@ -1,6 +1,7 @@
 """A job and its follow-up turn on a real Ollama server, over each of its three protocols.
 
-Needs AGENTCLI_TEST_OLLAMA=1, `ollama` on PATH and the [local] extra. The server is the test's own.
+Needs AGENTCLI_TEST_OLLAMA=1, `ollama` on PATH and the [local] extra. The server is the test's own,
+and its 1.8 GB model is kept in ~/.cache/agentcli-tests.
 """
 
 import os

@@ -65,7 +65,7 @@ def test_a_rate_limit_inside_a_stream_is_waited_out(server, waits):
 )
 def test_a_patient_request_tries_for_minutes_without_flooding_the_server(server, waits, failure):
     server.script(failure)
-    assert ask(server, is_patient=True).error_type is ProviderError
+    assert ask(server, retries_through_outages=True).error_type is ProviderError
     assert retries.PATIENCE - 60 <= sum(waits) <= retries.PATIENCE
     assert len(server.requests) < 35
 
@@ -73,7 +73,7 @@ def test_a_patient_request_tries_for_minutes_without_flooding_the_server(server,
 @pytest.mark.parametrize(
     ("failure", "requests"),
     [
-        (refuse(429, "Busy", retry_after="300"), 2),
+        (refuse(429, "Busy", retry_after="100"), 2),
         (refuse(429, "Busy", retry_after="3600"), 1),
         (refuse(400, "Wrong"), 1),
         (response(429, {"error": {"code": "insufficient_quota"}}), 1),
@@ -81,7 +81,7 @@ def test_a_patient_request_tries_for_minutes_without_flooding_the_server(server,
 )
 def test_a_patient_request_waits_only_where_waiting_can_help(server, waits, failure, requests):
     server.script(failure, say("Hi"))
-    ask(server, is_patient=True)
+    ask(server, retries_through_outages=True)
     assert len(server.requests) == requests
 
 
@@ -92,7 +92,7 @@ def test_a_patient_answer_that_breaks_off_starts_again_and_is_stored_once(server
 
     model = model_at(server, api=api)
     server.script(broken, answer("Whole", thought="Hm"))
-    message = converse(model, HI, is_patient=True)
+    message = converse(model, HI, retries_through_outages=True)
     assert (message.text, message.finish, "Lost" in json.dumps(message.dump())) == ("Whole", "stop", False)
     converse(model, HI, message, HI)
 
@@ -110,13 +110,13 @@ def test_any_answer_that_breaks_off_in_its_reasoning_starts_again(server, waits,
 
 def test_an_answer_starts_again_only_a_few_times(server, waits):
     server.script(Reply([delta(content="Half"), DROP]))
-    assert (ask(server, is_patient=True).error_type, len(server.requests)) == (ProviderError, 4)
+    assert (ask(server, retries_through_outages=True).error_type, len(server.requests)) == (ProviderError, 4)
 
 
 def test_fallbacks_are_tried_before_any_long_wait(server, waits):
     model = open_model("mock/a", {"mock": ProviderConfig(base_url=server.url)}, fallbacks=["mock/b"])
     server.script(*[refuse(503, "Down")] * 10, say("Hi"))
-    [step] = run_steps(model, request(is_patient=True))
+    [step] = run_steps(model, request(retries_through_outages=True))
     assert (step.text, "".join(sent.body["model"] for sent in server.requests)) == ("Hi", "aaabbbaaaaa")
 
 
@@ -165,7 +165,10 @@ def test_an_expired_key_is_fetched_again(server, tokens):
 
 def test_a_fresh_key_that_is_refused_ends_the_request(server, tokens):
     server.script(refuse(401, "No"))
-    assert "Check the key from" in ask(server, config={"api_key_command": tokens}, is_patient=True).error
+    assert (
+        "Check the key from"
+        in ask(server, config={"api_key_command": tokens}, retries_through_outages=True).error
+    )
     assert len(server.requests) == 2
 
 

@@ -161,7 +161,7 @@ def test_a_server_that_is_not_running():
 def test_a_stalled_stream_times_out(server):
     release = threading.Event()
     server.script(Reply([release.wait]))
-    error = ask(server, config={"stall_timeout": "100ms"}).error
+    error = ask(server, config={"stall_timeout": "100ms"}, max_retries=0).error
     release.set()
     assert error == "mock/m sent nothing for 0.1s\nTry again, or raise providers.mock.stall_timeout."
 

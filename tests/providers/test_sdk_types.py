@@ -11,8 +11,11 @@ from typing import Annotated, Any, Literal, Required, Union, get_args, get_origi
 
 import pytest
 
+from agentcli.config.providers import ProviderConfig
 from agentcli.core.messages import File, Message, Text, ToolResult
+from agentcli.providers.catalog import open_model
 from agentcli.providers.model import ToolSpec
+from agentcli.providers.vendors import VENDORS
 
 from support.model import PDF, PNG, converse, model_at, no_keys  # noqa: F401
 from support.protocols import APIS, answer
@@ -44,6 +47,10 @@ MODELS = [
     ("anthropic", "m", {"api_version": "2026-10-21"}),  # the version that the SDK describes
     ("anthropic", "claude-haiku-4-5", {"api_version": "2026-10-21"}),
     ("google", "m", {}),
+]
+CLOUD_MODELS = [
+    *("bedrock/anthropic.claude-sonnet-5-6", "bedrock/openai.gpt-6.2-sol"),
+    *("vertex/claude-sonnet-5-6", "vertex/gemini-3.8-flash"),
 ]
 
 
@@ -83,7 +90,7 @@ def check_gemini(body, types):
 
 # Google's SDK only warns of an unknown enum value.
 @pytest.mark.filterwarnings("error:.*is not a valid:UserWarning")
-def test_every_kind_of_request_fits_its_sdk(server):
+def test_every_kind_of_request_fits_its_sdk(server, monkeypatch):
     chat = pytest.importorskip("openai.types.chat.completion_create_params")
     responses = pytest.importorskip("openai.types.responses.response_create_params")
     messages = pytest.importorskip("anthropic.types.message_create_params")
@@ -97,7 +104,11 @@ def test_every_kind_of_request_fits_its_sdk(server):
     opening = [Message("system", [Text("Be brief.")]), Message("user", [*files, Text("Hi")])]
     server.script(answer("On it", thought="Hm", calls=[("a", {"place": None}), ("a", {})]))
     for variant in VARIANTS:
-        options = variant | {"instructions": "Help.", "tools": [ToolSpec("a", "A tool.", PARAMETERS)]}
+        options = variant | {
+            "thread_id": "t",
+            "instructions": "Help.",
+            "tools": [ToolSpec("a", "A tool.", PARAMETERS)],
+        }
         history = list(opening)  # each model gets the others' answers, and then its own
         for provider, name, config in MODELS:
             for _ in range(2):
@@ -114,6 +125,19 @@ def test_every_kind_of_request_fits_its_sdk(server):
         converse(model, *opening, message, Message.user("More"), tools=tools, web_search=True)
         converse(model, Message.user("Hi"), web_search=True)
 
+    clouds = {"ANTHROPIC_BEDROCK_MANTLE_BASE_URL": server.url, "AWS_BEDROCK_BASE_URL": server.url}
+    clouds |= {"ANTHROPIC_VERTEX_BASE_URL": server.url, "GOOGLE_VERTEX_BASE_URL": server.url, "TOKEN": "t"}
+    for name, value in clouds.items():
+        monkeypatch.setenv(name, value)
+    server.script(answer("Hi"))
+    providers = dict.fromkeys(["bedrock", "vertex"], ProviderConfig(api_key_env="TOKEN", project="shop"))
+    for name in CLOUD_MODELS:
+        converse(open_model(name, providers), *history, tools=tools, thread_id="t")
+        if ":streamRawPredict" in (seen := server.requests[-1]).path:  # the SDK makes the same exchange
+            seen.body["model"] = seen.body.pop("anthropic_version")
+
+    assert VENDORS["openai"].default_model in get_args(pytest.importorskip("openai.types").ChatModel)
+    assert VENDORS["anthropic"].default_model in str(pytest.importorskip("anthropic.types").Model)
     assert {request.api for request in server.requests} == set(APIS)
     for request in server.requests:
         if request.api == "gemini":

@@ -1,19 +1,21 @@
 """What one vendor needs in a request, beyond its protocol."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
 
+from agentcli.config.providers import Prices
 from agentcli.core.errors import ProviderError
-from agentcli.core.messages import Message, ToolCall, ToolResult
-from agentcli.providers import schemas
-from agentcli.providers.catalog import default_model
+from agentcli.core.messages import Message, ToolCall, ToolResult, Usage
+from agentcli.providers import prices, schemas
+from agentcli.providers.catalog import default_model, open_model
 from agentcli.providers.model import ToolSpec
 
 from support.model import KEY, ask, converse, model_at, no_keys, sent  # noqa: F401
-from support.protocols import APIS, answer
-from support.server import call, refuse, say
+from support.protocols import APIS, answer, event
+from support.server import DONE, Reply, call, delta, refuse, say, sse
 
 pytestmark = pytest.mark.usefixtures("no_keys")
 
@@ -152,3 +154,52 @@ def test_a_lookaround_still_checks_the_arguments(home, server):
 def test_togethers_default_model(monkeypatch):
     monkeypatch.setenv("TOGETHER_API_KEY", KEY)
     assert default_model({}) == "together/zai-org/GLM-5.3"
+
+
+@pytest.mark.parametrize(
+    ("usage", "cost"),
+    [
+        ({"cost": 0, "is_byok": True, "cost_details": {"upstream_inference_cost": 1.5}}, 1.5),
+        ({"cost": 0.075, "is_byok": True, "cost_details": {"upstream_inference_cost": 1.5}}, 1.575),
+        ({"cost": 1.5, "is_byok": False, "cost_details": {"upstream_inference_cost": 1.5}}, 1.5),
+        ({"cost": 0, "is_byok": True, "cost_details": None}, None),
+    ],
+)
+def test_openrouter_s_cost_includes_what_the_user_s_own_key_pays(server, usage, cost):
+    server.script(Reply([delta(content="Hi"), sse({"usage": {"prompt_tokens": 9} | usage}), DONE]))
+    assert ask(server, provider="openrouter").finish.usage.cost == cost
+
+
+def test_a_cache_that_is_kept_for_an_hour_costs_more(server):
+    lifetimes = {"ephemeral_5m_input_tokens": 400_000, "ephemeral_1h_input_tokens": 600_000}
+    usage = {"cache_creation_input_tokens": 1_000_000, "cache_creation": lifetimes}
+    server.script(Reply([event("message_start", message={"usage": usage}), event("message_stop")]))
+    config = {"prices": {"m": Prices(input=1, output=5, cache_write=1.25)}}
+    assert ask(server, provider="anthropic", config=config).finish.usage.cost == 0.4 * 1.25 + 0.6 * 2
+    stored = Usage.load(ask(server, provider="anthropic").finish.usage.dump())
+    assert prices.estimate(stored, "anthropic/claude-haiku-4-5") == 0.4 * 1.25 + 0.6 * 2
+
+
+def test_a_thread_has_one_cache_key_where_the_vendor_takes_one(home, server):
+    def key(provider, thread):
+        home.run("run", "-m", f"{provider}/m", "--base-url", server.url, "--thread", thread, "Hi")
+        return server.requests[-1].body.get("prompt_cache_key")
+
+    first = key("openai", "layoffs")
+    assert re.fullmatch("[0-9a-f]{32}", first) and key("mistral", "layoffs") == first
+    assert key("openrouter", "other") not in (first, None) and key("groq", "layoffs") is None
+    server.script(refuse(400, "Unrecognized request argument supplied: prompt_cache_key"), answer("Hi"))
+    assert key("azure", "layoffs") is None and server.requests[-2].body["prompt_cache_key"] == first
+
+
+def test_anthropic_s_token_is_a_bearer_and_yields_to_its_key(server, monkeypatch):
+    def credentials():
+        converse(open_model(default_model({}), {}), Message.user("Hi"))
+        return [server.requests[-1].headers.get(name) for name in ("authorization", "x-api-key")]
+
+    server.script(answer("Hi"))
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "token")
+    assert credentials() == ["Bearer token", None]
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "key")
+    assert credentials() == [None, "key"]

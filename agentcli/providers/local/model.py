@@ -53,6 +53,9 @@ class LocalModel:
                     ending: FinishReason = "tool-calls" if parser.has_calls else "stop"
                     yield Finish("length" if reply["finish"] == "length" else ending, Usage(*reply["usage"]))
 
+    async def context_window(self, needed: float) -> int | None:
+        return None  # only the loaded model knows it, and refuses what does not fit
+
     async def aclose(self) -> None:
         """Does nothing: there is no connection, and the weights stay loaded for the next run."""
 
