@@ -13,17 +13,25 @@ from agentcli.app.runtime import Runtime
 from agentcli.app.session import Session
 from agentcli.config.resolve import Options, for_sub_agent
 from agentcli.core.chunks import Chunk
-from agentcli.core.errors import EXIT_CODES, explain
+from agentcli.core.errors import explain
 from agentcli.core.events import RunEnded
 from agentcli.core.launch import CALLER_SECRETS, Channel, Outcome, field_values
 from agentcli.core.messages import Message, Usage, to_json
 from agentcli.core.questions import Answer, Ask, Question
 from agentcli.loop.run_context import Frontend
+from agentcli.tools.explore import explorer
+
+# Its heartbeat would keep the caller's idle timer from ever expiring, and the caller asks its questions anew.
+_NOT_PASSED_ON = ("background-task-progress", "question", "question-answered")
 
 
 def _open_session(channel: Channel, ask: Ask) -> Session:
     request, call, delegation = channel.request, channel.context, channel.delegation
     runtime, name = Runtime.load(request["config"], Path(delegation["home"])), request["agent"]
+    if "explorer" in request:
+        runtime.config = runtime.config.with_agent(name, explorer(request["explorer"]))
+        # A search is a part of its caller's turn.
+        delegation["budget"] = {**delegation.get("budget", {}), "maxTurns": None, "countsTurns": False}
     thread = runtime.threads.open(
         f"{name}-{call['taskId']}", delegation["resourceId"], parent=call["threadId"]
     )
@@ -31,7 +39,9 @@ def _open_session(channel: Channel, ask: Ask) -> Session:
     settings = for_sub_agent(
         runtime.config.agent(name, runtime.config_path), delegation, callers_model, call["requestContext"]
     )
-    frontend = Frontend("sub-agent", ask, answers_jobs=True, delegation=delegation, task_id=call["taskId"])
+    frontend = Frontend(
+        "sub-agent", ask, answers_jobs=True, asks_per_call=True, delegation=delegation, task_id=call["taskId"]
+    )
     return runtime.session(name, Options(settings), thread, frontend)
 
 
@@ -64,16 +74,15 @@ async def _work(channel: Channel) -> Outcome:
         return answers.pop(question.id, None)
 
     session = _open_session(channel, ask)
-    run = (
-        session.prepare("resume", [])
+    run, batches = (
+        session.run_once("resume", [])
         if answers
-        else session.prepare("prompt", [Message.user(channel.request["prompt"])])
+        else session.run_once("prompt", [Message.user(channel.request["prompt"])])
     )
     # Aborting, unlike dying, still reports what it spent.
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, run.abort, EXIT_CODES["aborted"])
-    async for batch in session.run_and_close(run):
-        # Its heartbeat would keep the caller's idle timer from ever expiring.
-        channel.send(*(chunk.dump() for chunk in batch if chunk.type != "background-task-progress"))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, session.abort)
+    async for batch in batches:
+        channel.send(*(chunk.dump() for chunk in batch if chunk.type not in _NOT_PASSED_ON))
         channel.log("".join(map(_log_text, batch)))
     end = RunEnded.load(batch[-1].payload)
     usage = (end.usage + (Usage.load(earlier_usage) if earlier_usage else Usage())).dump()

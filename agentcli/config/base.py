@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from agentcli.core.errors import UsageError, unknown
 
@@ -73,13 +72,6 @@ class Table(BaseModel):
                 new = self.joined[name](old, new)
             changes[name] = new
         return self.model_copy(update=changes)
-
-
-def imported_on_use(module: str, name: str) -> Any:
-    """Stands for a table that few configs have, so that the others do not pay for its class at start-up."""
-    return Annotated[
-        Any, PlainValidator(lambda data: getattr(import_module(module), name).model_validate(data))
-    ]
 
 
 def _describe(problem: Any, source: str, spellings: Mapping[str, str]) -> str:

@@ -18,6 +18,7 @@ _URL = r"https?://[^\s/]\S*"
 _URL_RULE = "url: should start with http:// or https://, and hold no spaces"
 _VARIABLE = r"(?a)\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}"  # or `$${`, which stands for a plain `${`
 _UNBRACED = r"(?a)(?:Bearer )?\$([A-Z_]\w*)(?:/|$)"
+_SHORTEST_SECRET = 8
 _SCRIPT_FLAG = r"-[a-z]*c|-e|--eval"
 
 
@@ -40,6 +41,7 @@ class OAuthConfig(Table):
 
     scopes: list[str] | None = None
     redirect_uri: str | None = None
+    client_metadata_url: str | None = None  # a Client ID Metadata Document, which replaces registration
     # These three are for an authorisation server with which a client has to be registered by hand.
     issuer: str | None = None
     client_id: str | None = None
@@ -51,6 +53,12 @@ class OAuthConfig(Table):
             raise ValueError("client_secret_env: needs a client_id")
         if self.client_id and not self.issuer:
             raise ValueError("client_id: needs the issuer, the address of the server that gave it out")
+        if self.client_metadata_url and self.client_id:
+            raise ValueError("give client_metadata_url or client_id, not both")
+        if self.client_metadata_url and not re.fullmatch(
+            r"https://[^\s/@]+/[^\s#]+", self.client_metadata_url
+        ):
+            raise ValueError("client_metadata_url: should be like https://example.com/agentcli.json")
         loopback = r"http://(127\.0\.0\.1|localhost|\[::1\]):\d+(/\S*)?"
         if self.redirect_uri and not re.fullmatch(loopback, self.redirect_uri):
             raise ValueError("redirect_uri: should be on this machine, like http://127.0.0.1:8765/callback")
@@ -114,6 +122,13 @@ class McpConfig(_LocalPolicy):
         texts = [*(self.command or ()), *self.env.values(), *self.headers.values(), self.cwd or ""]
         return sorted({found[1] for text in texts if (found := re.match(_UNBRACED, text))})
 
+    def without_secrets(self, text: str) -> str:
+        """Hides the values of `env` and `headers` in what a server says of a failure, which is stored."""
+        words = {word for value in (*self.env.values(), *self.headers.values()) for word in value.split()}
+        for word in sorted(words, key=len, reverse=True):
+            text = text.replace(word, "[hidden]") if len(word) >= _SHORTEST_SECRET else text
+        return text
+
     def expanded(self, name: str) -> Self:
         """Returns the table with `${VARIABLE}` and a leading `~/` filled in. Raises if a variable is not set."""
 
@@ -132,6 +147,21 @@ class McpConfig(_LocalPolicy):
         ]
         cwd = self.cwd and fill("cwd", os.path.expanduser(self.cwd))
         return self.model_copy(update={"command": command, "env": env, "cwd": cwd})
+
+
+class GivenMcpConfig(McpConfig):
+    """A server that a front end brings, as an editor does. Its values are final, so nothing is filled in."""
+
+    @property
+    def can_log_in(self) -> bool:
+        return False
+
+    @property
+    def named_variables(self) -> set[str]:
+        return set()
+
+    def expanded(self, name: str) -> Self:
+        return self
 
 
 def _expand(text: str, variables: Mapping[str, str], place: str) -> str:

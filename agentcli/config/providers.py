@@ -39,6 +39,7 @@ class Prices(Table):
     output: _Price
     cached_input: _Price | None = None  # these two default to `input`
     cache_write: _Price | None = None
+    cache_write_1h: _Price | None = None  # defaults to twice `input`, as at Anthropic
 
 
 class ProviderConfig(Table):
@@ -53,6 +54,8 @@ class ProviderConfig(Table):
     headers: Headers = {}
     prices: dict[str, Prices] = {}  # by model name
     quirks: str | None = None  # the well-known vendor that this server behaves like
+    project: str | None = None  # for Vertex AI
+    region: str | None = None  # for it, and for Bedrock
     stall_timeout: Duration = Field(600.0, gt=0)  # models think for minutes
 
     @field_validator("api_key_command", mode="before")

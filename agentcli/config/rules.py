@@ -6,6 +6,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
+from agentcli.core.hosts import HOST_PATTERN
+
 EVERYTHING = "*"
 # The kind of pattern that is about each tool.
 KINDS = {
@@ -17,12 +19,20 @@ KINDS = {
     "glob": "read",
     "web_fetch": "web_fetch",
 }
-HOST_PATTERN = r"(\*|(?:\*\.)?[\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?"
+# These are about what a call of `shell` asks of the sandbox.
+NET, UNSANDBOXED = "net", "unsandboxed"
+# What to say of a kind that is written as if it were a tool.
+NEEDS_PATTERN = {
+    "read": "a pattern of paths, as in read(src/**)",
+    "edit": "a pattern of paths, as in edit(src/**)",
+    NET: "a host, as in net(example.org), net(*.example.org) or net(localhost:5432)",
+    UNSANDBOXED: "a command, as in unsandboxed(make serve)",
+}
 _EXAMPLES = "shell(git log *), edit(src/**), read(~/notes/**) or web_fetch(docs.python.org)"
 
 
 class Rule(NamedTuple):
-    name: str  # a tool, "*", or with a pattern one of the `KINDS`
+    name: str  # a tool, "*", or a kind of pattern
     pattern: str = ""
 
     def __str__(self) -> str:
@@ -56,17 +66,19 @@ def joined_deny(old: list[str], new: list[str]) -> list[str]:
 
 
 def _problem(kind: str, pattern: str) -> str | None:
-    if kind not in KINDS.values():
+    if kind not in (*KINDS.values(), NET, UNSANDBOXED):
         if kind in KINDS:
             return f"write {KINDS[kind]}({pattern or 'PATH'})"
         return f"{kind} takes no pattern; write a tool's name alone, or a pattern such as {_EXAMPLES}"
     if not pattern:
         return f"the pattern is empty; write one such as {_EXAMPLES}"
-    if kind == "shell":
+    if kind in ("shell", UNSANDBOXED):
         return _shell_problem(pattern)
-    if kind == "web_fetch":
-        is_host = re.fullmatch(HOST_PATTERN, pattern)
-        return None if is_host else "give only a host, as in docs.python.org, *.python.org or [::1]:8080"
+    if kind in ("web_fetch", NET):
+        match = re.fullmatch(HOST_PATTERN, pattern)
+        if kind == NET and match and not 0 < int(match[2] or 1) < 1 << 16:
+            return "a port is a number from 1 to 65535"
+        return None if match else "give only a host, as in docs.python.org, *.python.org or [::1]:8080"
     if re.search(r"\{.*,.*\}|^!|\$\{?[A-Z]", pattern):
         return "braces, ! and variables mean nothing in a path; write each path out, in a rule of its own"
     return None

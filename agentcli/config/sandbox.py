@@ -29,4 +29,5 @@ class SandboxConfig(Table):
     network: bool = False
     unix_sockets: bool = False
     writable: list[Annotated[PlainPath, AfterValidator(_absolute)]] = []  # beside the workspace
+    readable: list[Annotated[PlainPath, AfterValidator(_absolute)]] = []  # beside the system and toolchains
     hidden: list[PlainPath] = []  # beside the usual places of keys, and agentcli's own config and data

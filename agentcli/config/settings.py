@@ -45,7 +45,8 @@ class Settings(Table):
     project_context: bool = False
     context: Document = None
     thread: str | None = None
-    here: bool = False  # the latest thread is looked for in this project only
+    here: bool = False  # in Python, a call with no thread takes this project's latest
+    anywhere: bool = False  # the latest thread may be another project's
     resource: str | None = None
     title: str | None = None
     metadata: dict[str, Any] | None = None
@@ -69,14 +70,20 @@ class Settings(Table):
     max_total_tokens: int | None = Field(None, gt=0)
     max_cost: float | None = Field(None, gt=0, allow_inf_nan=False)  # dollars
     check: Annotated[str, AfterValidator(_shell_line)] | None = None  # it must pass before a run is done
+    no_check: bool = False  # drops the config's check, and the one that a thread has kept
     max_checks: int = Field(5, gt=0)
-    check_in_sandbox: bool = False  # even without `auto`; stored with a check that ran under it
+    check_in_sandbox: bool = False  # even without `auto`
     fail_on_job_error: bool = False
     on_idle: Command | None = None
     allow: list[RuleText] = []  # rules for the calls that need no approval; "*" is all
     deny: list[RuleText] = []
+    no_deny: bool = False  # drops the rules that a thread has kept; the config's stay
+    plan: bool = False  # look and propose, and change nothing
     auto: bool = False
+    no_auto: bool = False  # turns `auto` off, and takes away the sandbox that a thread has kept
     worktree: bool = False
+    land: bool = False  # the work goes onto the branch that it started from, once the check passes there
+    setup: Annotated[str, AfterValidator(_shell_line)] | None = None  # it runs once in a new worktree
     run_id: str | None = None
     telemetry: TelemetryOptions = TelemetryOptions.model_construct()
     request_context: dict[str, Any] = {}
@@ -88,7 +95,7 @@ class Settings(Table):
 
 
 class AgentConfig(Settings, Policy):
-    """An `[agents.NAME]` table."""
+    """An `[agents.NAME]` table, or a `[projects."PATH"]` table that lies over one."""
 
     description: str = ""
     extends: Literal["default"] | None = None

@@ -14,7 +14,18 @@ PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 TOOL_NAME = r"[a-zA-Z0-9_-]{1,64}"
 TOOL_NAME_RULE = "providers accept only up to 64 letters, digits, _ and - as a name"
 AGENT_PREFIX = "agent-"
-BUILT_IN = ("shell", "read_file", "write_file", "edit_file", "grep", "glob", "web_fetch", "wake_me")
+BUILT_IN = (
+    "shell",
+    "read_file",
+    "write_file",
+    "edit_file",
+    "grep",
+    "glob",
+    "web_fetch",
+    "wake_me",
+    "ask_user",
+    "explore",
+)
 _LONGEST_PATTERN = 10_000
 _LONGEST_UNROLLED_PATTERN = 200_000
 _SHELLS = {"sh", "bash", "zsh", "dash", "ash", "ksh", "fish", "csh", "tcsh"}
@@ -80,6 +91,7 @@ class ToolConfig(Policy):
     function: FunctionReference | None = None
     parameters: dict[str, dict[str, Any]] = {}
     pass_env: list[str] = []  # provider keys that this tool may see
+    sandbox: bool = True  # whether a command runs in the sandbox of a thread that has one
 
     @model_validator(mode="after")
     def _check_body(self) -> Self:
@@ -87,6 +99,8 @@ class ToolConfig(Policy):
             raise ValueError("give a command or a function, not both")
         if self.parameters and not self.command:
             raise ValueError("parameters: only a command takes these; a function's come from its signature")
+        if "sandbox" in self.model_fields_set and not self.command:
+            raise ValueError("sandbox: only a command takes this")
         for name in PLACEHOLDER.findall(_shell_script(self.command or [])):
             if name in self.parameters:
                 raise ValueError(

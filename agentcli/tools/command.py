@@ -4,23 +4,29 @@ import shlex
 
 from agentcli.config.tools import PLACEHOLDER, ToolConfig
 from agentcli.core.errors import ToolError
-from agentcli.core.launch import Launch
 from agentcli.core.messages import Json, as_text, encode, to_json
 from agentcli.core.questions import Preview
 from agentcli.tools.schema import object_schema
+from agentcli.tools.shell import explain_in_sandbox
 from agentcli.tools.tool import Tool
 from agentcli.workspace.workspace import Workspace
+
+_IF_IN_THE_WAY = "If that is why it failed, tell the user, who can set `sandbox = false` for this tool."
 
 
 def command_tool(name: str, config: ToolConfig, workspace: Workspace) -> Tool:
     assert config.command
-    command, withheld = config.command, workspace.withheld(config.pass_env)
+    command = config.command
     return Tool(
         name=name,
         description=config.description,
         parameters=object_schema(config.parameters),
         policy=config,
-        launch=lambda args: Launch(_fill(command, args), to_json(args) + "\n", withheld),
+        suits_plan=bool(workspace.sandbox and not config.runner),
+        launch=lambda args: workspace.launch(
+            _fill(command, args), config.pass_env, stdin=to_json(args) + "\n"
+        ),
+        explain_failure=lambda args, error: explain_in_sandbox(workspace, error, _IF_IN_THE_WAY),
         preview=lambda args: Preview(shlex.join(_fill(command, args)), "sh"),
     )
 

@@ -62,7 +62,9 @@ def _tool(
 ) -> Tool:
     def launch(args: Json) -> Launch:
         withheld = workspace.withheld(config.pass_env)
-        return Launch.of_module("agentcli.tools.function_host", {"where": where, "args": args}, withheld)
+        return Launch.of_module(
+            "agentcli.tools.function_host", {"where": where, "args": args}, withheld, workspace.variables
+        )
 
     return Tool(
         name=name,
@@ -95,6 +97,7 @@ def load_function(source: str, attribute: str, folder: str) -> Function:
     """Imports a function from a file or a module, which may itself import from `folder` and from beside it."""
     _flush_files_at_exit()
     folders = [folder, os.path.dirname(source)] if source.endswith(".py") else [folder]
+    folders += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))  # see `module_command`
     sys.path += [each for each in folders if each not in sys.path]
     try:
         module = _run_file(source) if source.endswith(".py") else import_module(source)

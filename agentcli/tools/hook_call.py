@@ -9,7 +9,7 @@ from agentcli.core.launch import field_values
 from agentcli.core.messages import Json
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class HookCall:
     """What a hook is told. `output` and `error` are only set after the call."""
 

@@ -10,14 +10,13 @@ from agentcli.core.errors import AgentError, explain
 from agentcli.core.launch import CallContext, Launch, Outcome, field_values
 from agentcli.core.messages import File, Json, to_json
 from agentcli.core.questions import Preview
-from agentcli.core.values import value
 
 
 class _Suspended(BaseException):
     """Ends a call that suspends itself. It is no `Exception`, so a tool's `except Exception` cannot swallow it."""
 
 
-@value(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolContext:
     """Given to a function tool that has a parameter of this type, or an unannotated `context` or `ctx`."""
 
@@ -57,7 +56,7 @@ class ToolContext:
 Execute = Callable[[Json, ToolContext], Awaitable[Any]]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
+@dataclass(frozen=True, kw_only=True)
 class Tool:
     """A tool that runs as a process (`launch`) or as Python code (`execute`).
 
@@ -71,6 +70,8 @@ class Tool:
     launch: Callable[[Json], Launch] | None = None
     execute: Execute | None = None
     is_agent: bool = False
+    asks_user: bool = False  # it is `ask_user`, which the run itself carries out
+    suits_plan: bool = False  # it is offered in plan mode, where it cannot change anything unasked
     changes_files: bool = False  # a built-in tool whose calls run in order
     max_timeout: float | None = (
         None  # the longest that a call may ask for, if that is above its policy's timeout
@@ -79,18 +80,22 @@ class Tool:
     explain_failure: Callable[[Json, str], str] = lambda args, error: error  # may add a hint for the model
     # These may raise `ToolError`.
     preview: Callable[[Json], Preview] = lambda args: Preview(to_json(args), "json")
+    # A file tool's preview and summary, given the texts that earlier edits will leave. It adds its own to those.
+    plan_edit: Callable[[Json, dict[Path, str]], tuple[Preview, Json]] | None = None
     is_risky: Callable[[Json], bool] = lambda args: False  # asks even without `policy.approval`
     is_contained: Callable[[Json], bool] = lambda args: False  # it stays in the sandbox, and so need not ask
+    is_secret: Callable[[Json], bool] = lambda args: False  # its file may hold keys
     read_path: Callable[[Json], Path | None] = lambda args: None  # the file or folder that a call reads
     # The only file that a call changes, if that is known.
     changed_path: Callable[[Json], Path | None] = lambda args: None
 
     def needs_approval(self, args: Json) -> bool:
-        return self.is_risky(args) or (self.policy.approval and not self.is_contained(args))
+        must_ask = self.is_risky(args) or self.is_secret(args)
+        return must_ask or (self.policy.approval and not self.is_contained(args))
 
     @property
     def is_client_tool(self) -> bool:
-        return not (self.launch or self.execute or self.due)
+        return not (self.launch or self.execute or self.due or self.asks_user)
 
 
 class ToolServer(Protocol):

@@ -12,8 +12,8 @@ import tracemalloc
 import pytest
 
 from agentcli.core.errors import ToolError
-from agentcli.tools import diff, file_changing
-from agentcli.tools.file_changing import Change, version_of
+from agentcli.tools.files import changing, diff
+from agentcli.tools.files.changing import TextEdit, version_of
 from agentcli.tools.tool import outcome_of
 
 from support.file_tools import FileTools
@@ -185,7 +185,7 @@ def test_a_write_that_meets_a_full_disk_loses_nothing(tools, monkeypatch):
         return real(descriptor, data[: 8 - offset], offset)
 
     tools.put({"a": "old\n"})
-    monkeypatch.setattr(file_changing.os, "pwrite", pwrite)
+    monkeypatch.setattr(changing.os, "pwrite", pwrite)
     for path in ("a", "new"):
         with pytest.raises(ToolError, match="No space left"):
             tools.write_file(path=path, content="more than there is room for")
@@ -305,7 +305,7 @@ def test_an_edit_that_runs_out_of_memory_says_so_and_has_changed_nothing(tmp_pat
     def edit(args, _):
         return asyncio.to_thread(lambda: FileTools(tmp_path).edit_file(**args))
 
-    monkeypatch.setattr("agentcli.tools.diff.Comparison", too_large)
+    monkeypatch.setattr("agentcli.tools.files.diff.Comparison", too_large)
     (tmp_path / "a").write_text("old")
     call = {"requestContext": {}, "threadId": "", "runId": "", "toolCallId": "c", "toolName": "edit_file"}
     outcome = asyncio.run(outcome_of(edit, {"path": "a", "old_text": "old", "new_text": "new"}, call, print))
@@ -314,7 +314,7 @@ def test_an_edit_that_runs_out_of_memory_says_so_and_has_changed_nothing(tmp_pat
 
 def test_one_emoji_does_not_multiply_the_memory_that_writing_a_file_takes(tmp_path):
     (path := tmp_path / "a").write_text(before := "😀" + "x" * (16 << 20))
-    change = Change(path, "a", before, before + "y")
+    change = TextEdit(path, "a", before, before + "y")
     tracemalloc.start()
     try:
         change.apply()

@@ -16,7 +16,7 @@ import pytest
 
 from agentcli.config.mcp import McpConfig
 from agentcli.core.errors import AgentError, UsageError
-from agentcli.tools.mcp import McpServer, portable_names
+from agentcli.tools.mcp.server import McpServer, portable_names
 from agentcli.tools.tool import outcome_of
 from agentcli.workspace.workspace import Workspace
 

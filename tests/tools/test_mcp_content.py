@@ -14,8 +14,8 @@ from agentcli.config.mcp import McpConfig
 from agentcli.core.attachments import MAX_IMAGE
 from agentcli.core.errors import AgentError, ToolError, UsageError
 from agentcli.core.messages import ToolCall
-from agentcli.tools.mcp import MAX_TOOLS, McpServer
-from agentcli.tools.mcp_schema import MAX_SCHEMA, usable_schema
+from agentcli.tools.mcp.schema import MAX_SCHEMA, usable_schema
+from agentcli.tools.mcp.server import MAX_TOOLS, McpServer
 from agentcli.tools.schema import arguments
 from agentcli.tools.tool import outcome_of
 from agentcli.workspace.workspace import Workspace
@@ -111,7 +111,7 @@ def test_a_run_gets_images_and_instructions_and_survives_bad_schemas(home, serve
         f"[mcp.s]\ncommand = {json.dumps(command(home.dir, **script))}", tools=[], agent='mcp = ["s"]'
     )
     server.script(calls(("s_shot", {}), ("s_bad", {"n": 1})), say("Ok."))
-    outcome = home.run("run", "go")
+    outcome = home.run("run", "-y", "go")
     assert [line.split()[3] for line in outcome.err.splitlines()] == ["s_bad", "s_worse"]
     first, last = server.requests
     assert first.tool_names == ["s_bad", "s_shot", "s_worse"]
@@ -224,7 +224,7 @@ def test_a_job_gives_its_server_the_key_that_the_table_names_and_no_other(home, 
     table = f'[mcp.s]\ncommand = {json.dumps(words)}\nenv.OWN = "${{GROQ_API_KEY}}"\nbackground = true'
     home.configure(table, tools=[], agent='mcp = ["s"]')
     server.script(call("s_env"), say("Ok."))
-    [job] = home.run("run", "--until-idle", "--jsonl", "go").payloads("background-task-completed")
+    [job] = home.run("run", "-y", "--until-idle", "--jsonl", "go").payloads("background-task-completed")
     assert {name for name, value in job["result"]["env"].items() if value.endswith("-VALUE")} == {"OWN"}
 
 
@@ -257,3 +257,33 @@ def test_list_shows_every_server_even_if_one_fails(home):
     assert "no-such: No such file" in outcome.err and home.processes() == []
     assert "is a command, so it has no login" in home.run("mcp", "login", "s", code=2).err
     assert "unknown MCP server 'x'" in home.run("mcp", "logout", "x", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("table", "unasked"),
+    [
+        ("", ["look"]),
+        ("approval = false", ["both", "drop", "look", "plain"]),
+        ("approval = true\ntools.drop.approval = false", ["drop"]),
+    ],
+)
+def test_a_tool_asks_unless_it_is_marked_read_only_or_the_config_says_otherwise(home, server, table, unasked):
+    hints = {
+        "both": {"readOnlyHint": True, "destructiveHint": True},
+        "drop": {"destructiveHint": True},
+        "look": {"readOnlyHint": True},
+        "plain": None,
+    }
+    tools = [{"name": name, "inputSchema": {"type": "object"}, "annotations": hints[name]} for name in hints]
+    table = f'[mcp.s]\ncommand = {json.dumps(command(home.dir, tools=tools))}\nprefix = ""\n{table}'
+    home.configure(table, tools=[], agent='mcp = ["s"]')
+    server.script(calls(*((name, {}) for name in hints)), say("Ok."))
+    outcome = home.run("run", "--jsonl", "go", code=0 if len(unasked) == len(hints) else 4)
+    assert sorted(each["toolName"] for each in outcome.payloads("tool-result")) == unasked
+
+
+def test_a_script_is_told_of_the_tools_that_nobody_could_approve(home, server):
+    words = command(home.dir, tools=[{"name": "drop", "inputSchema": {"type": "object"}}])
+    home.configure(f"[mcp.s]\ncommand = {json.dumps(words)}", agent='mcp = ["s"]\nextends = "default"')
+    server.script(say("Ok."))
+    assert "goes without s_drop; pass --allow s_drop" in home.run("run", "go").err

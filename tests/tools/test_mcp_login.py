@@ -110,3 +110,19 @@ def test_a_refused_login_leaves_nothing_and_a_damaged_one_is_named(home, protect
     error = home.run("mcp", "list", "s", code=1).err
     assert str(store.parent) in error and "run: agentcli mcp logout s" in error
     assert "has not revoked" in home.run("mcp", "logout", "s").err and not store.exists()
+
+
+def test_a_client_metadata_url_takes_the_place_of_registration(home, protected):
+    url = "https://client.test/agentcli.json"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        redirect_uri = f"http://127.0.0.1:{free.getsockname()[1]}/callback"
+    protected.allows_registration = False
+    protected.about = {"client_id_metadata_document_supported": True}
+    protected.clients[url] = {"redirect_uris": [redirect_uri]}
+    configure(
+        home, protected, f'oauth = {{ client_metadata_url = "{url}", redirect_uri = "{redirect_uri}" }}'
+    )
+    assert "Logged in to s" in home.run("mcp", "login", "s").err
+    assert (list(protected.clients), protected.grants) == ([url], ["authorization_code"])
+    configure(home, protected, 'oauth = { client_metadata_url = "client.test" }')
+    assert "client_metadata_url" in home.run("config", "check", code=2).err

@@ -136,7 +136,7 @@ def test_auto_frees_only_what_stays_in_the_sandbox(home, server, work):
     # To the rules this spelling of loopback is a name like any public one.
     asking += [("web_fetch", {"url": server.url.replace("127.0.0.1", "0x7f.1")})]
     server.script(calls(*free, *asking, write("denied")), say("Done."))
-    flags = ["--auto", "--allow", "shell(touch ../notes/ruled)", "--deny", "edit(denied)"]
+    flags = ["--auto", "--allow", "unsandboxed(touch ../notes/ruled)", "--deny", "edit(denied)"]
     outcome = home.run("run", *flags, "go", cwd=work, code=4)
     assert (names(work), names(work / ".git"), names(home.dir / "notes")) == (["a", "b"], [], ["ruled"])
     assert all(f"{name} was refused" in outcome.err for name in ("shell", "write_file", "web_fetch"))
@@ -204,7 +204,7 @@ def test_approve_opens_a_host_for_the_rest_of_a_detached_run_even_after_a_kill(h
     home.run("run", "--detach", "--thread", "t", "go")
     home.wait_for_question("t")
     assert "is a private address" in home.run("approve", "--thread", "t").out
-    wait_for(lambda: server.url in home.status()["t"]["detail"])
+    wait_for(lambda: server.url in str(home.status()["t"]["question"]))
     home.kill_detached()
     home.run("deny", "--thread", "t")
     assert home.run("attach", "--thread", "t").out == "Done.\n"

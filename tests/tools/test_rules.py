@@ -4,11 +4,9 @@ import pytest
 
 from agentcli.config.rules import parse_rule
 from agentcli.config.settings import Settings
-from agentcli.core.errors import ToolError
+from agentcli.core.hosts import Blocked, Site, is_private, usable_addresses
 from agentcli.core.questions import Question
 from agentcli.tools import rules
-from agentcli.tools.rules.hosts import Site, is_private
-from agentcli.tools.web_download import usable_addresses
 from agentcli.workspace.workspace import Workspace
 
 
@@ -263,10 +261,47 @@ def test_a_name_that_leads_to_a_private_address_needs_that_address_named(workspa
     site, found = Site("wiki.example", 443), ["10.0.0.1", "8.8.8.8"]
     assert usable_addresses(site, found, ["wiki.example", "*"], []) == ["8.8.8.8"]
     assert usable_addresses(site, found, ["10.0.0.1"], []) == found
-    with pytest.raises(ToolError, match=r"web_fetch\(10.0.0.1:443\)"):
+    with pytest.raises(Blocked, match=r"10\.0\.0\.1"):
         usable_addresses(site, found[:1], ["wiki.example", "*", "10.0.0.1:80"], [])
-    with pytest.raises(ToolError, match="forbid"):
+    with pytest.raises(Blocked, match=r"10\.0\.0\.1"):
         usable_addresses(site, found, ["10.0.0.1"], ["10.0.0.1"])
     again = fetch("https://wiki.example", "10.0.0.1")
     assert not rules.allows(["*", "web_fetch(wiki.example)"], again, workspace)
     assert rules.offer([], again, workspace) == ["web_fetch(wiki.example)", "web_fetch(10.0.0.1:443)"]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_allowed"),
+    [
+        ("git log", True),
+        ("git log -3", True),
+        ("git logs", False),
+        ("cd HERE && git log", True),
+        ('cd "HERE/"; cd . && git log', True),
+        ("cd ~/project && git log", True),
+        ("git -C HERE --no-pager log", True),
+        ("cd HERE && rm a", False),
+        ("cd HERE/src && git log", False),
+        ("cd HERE/src/out/../project && git log", False),
+        ("cd && git log", False),
+        ("git -C src log", False),
+        ('git commit -m "$(cat <<\'END\'\nDon\'t run `a` or $(b)\n\n"Ever".\nEND\n)" && git log', True),
+        ('git commit -m "$(cat <<END\nPlain\nEND\n  )"', True),
+        ("git commit -F - <<'END'\n$(text)\nEND\ngit log", True),
+        ('git commit -m "$(cat <<END\n$(rm a)\nEND\n)"', False),
+        ("git commit -m \"$(cat <<'END'\nA\nEND\nrm a\nEND\n)\"", False),
+        ('git commit -m "$(cat <<\'END\'\nA\nEND)"; rm a; "\nEND\n)"', False),
+        ("git commit -m \"$(cat secret <<'END'\nA\nEND\n)\"", False),
+        ("git commit -F - <<'END'\nA\nEND\nrm a", False),
+        ("git log # <<'END'\nrm a\nEND", False),
+        ("psql <<'END'\ndrop table a\nEND", False),
+    ],
+)
+def test_lines_and_rules_as_models_and_people_write_them(workspace, monkeypatch, line, is_allowed):
+    monkeypatch.setattr("sys.platform", "linux")
+    allow = ["shell(git log:*)", "shell(git commit *)", "shell(psql)"]
+    assert rules.allows(allow, shell(line.replace("HERE", str(workspace.directory))), workspace) == is_allowed
+
+
+def test_no_rule_is_offered_for_going_nowhere(workspace):
+    assert rules.offer([], shell(f"cd {workspace.directory} && pytest -q"), workspace) == ["shell(pytest *)"]

@@ -18,7 +18,8 @@ BASH = shutil.which("bash")
 # One write for each command, so that those of a pipeline do not mix.
 STAND_IN = r"""command_not_found_handle() {
     printf -v words '%s\1' "$@"; printf '%s\2' "${words//$'\n'/$'\3'}" >> "$RECORD"
-}"""
+}
+cat() { (($#)) && command_not_found_handle cat "$@"; while IFS= read -r line; do printf '%s\n' "$line"; done; }"""
 
 PROGRAMS = ["ok", "ok", "ok", "git log", "git  log", "'git' l\"og\"", "o\\k", "bad"]
 WORDS = [
@@ -51,6 +52,7 @@ WORDS += [
     "a=b",
     "%",
 ]
+WORDS += ["\"$(cat <<'E'\nit's `bad` ) $(bad) \"\nE\n)\"", '"$(cat <<E\na\n\nE\n)"']
 JOINTS = ["; ", " && ", " || ", " | ", "\n", ";", "&&", " # bad\n", " &&\n", " |\n# bad\n"]
 TRAPS = [
     "$(bad)",

@@ -7,7 +7,7 @@ import pytest
 
 from agentcli.core.errors import ToolError
 from agentcli.core.text import MAX_INPUT
-from agentcli.tools import searching
+from agentcli.tools.files import search
 
 from support.file_tools import FileTools
 from support.server import calls, say
@@ -70,7 +70,8 @@ def test_grep_finds_lines_in_what_is_not_ignored(tools):
             ["src/b.py-2-2", third, "src/b.py-4-4", "--", "src/b.py-7-7", eighth],
         ),
     ]:
-        assert tools.grep(**{"pattern": "needle"} | args).split("\n") == expected, args
+        lines = tools.grep(**{"pattern": "needle"} | args).split("\n")
+        assert [each for each in lines if not each.startswith("[Links")] == expected, args
         assert not tools.was_risky
 
 
@@ -126,7 +127,7 @@ def test_long_results_say_what_was_left_out(tmp_path):
 
 
 def test_no_pattern_runs_or_compiles_without_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr(searching, "SECONDS", 0.5)
+    monkeypatch.setattr(search, "SECONDS", 0.5)
     tools = FileTools(tmp_path)
     tools.put({"a": "a" * 200 + "!"})
     assert "stopped unfinished" in tools.grep(pattern=r"^(a|aa)+$")
@@ -155,3 +156,19 @@ def test_a_run_with_nobody_to_ask_may_search_only_its_workspace(home, server):
     home.run("run", "go", cwd=home.dir / "work", code=4)
     refused, listed, found = sorted(server.requests[-1].tool_results)
     assert (listed, found) == ("a.py", "a.py:1:needle") and "not approved" in refused
+
+
+def test_a_search_says_what_it_did_not_cover(tmp_path):
+    tools = FileTools(tmp_path)
+    tools.put(
+        {"shared/a.py": "needle", "src/b.py": "hay", "data/c.bin": b"\0needle", "empty/.gitignore": "*"}
+    )
+    (tmp_path / "src/lib").symlink_to("../shared")
+    (tmp_path / "src/d.py").symlink_to("../shared/a.py")
+    assert "no file in . fits the glob *.ts" in tools.grep(pattern="needle", glob="*.ts")
+    assert tools.grep(pattern="needle", path="empty").startswith("Nothing was searched")
+    assert "Binary, so not searched: data/c.bin" in tools.grep(pattern="needle", path="data")
+    found = tools.grep(pattern="needle", path="src")
+    assert "not entered: src/lib" in found and "not followed: src/d.py" in found
+    assert "not entered: src/lib" in tools.glob(pattern="lib/*.py", path="src")
+    assert tools.grep(pattern="needle", path="src/lib") == "shared/a.py:1:needle"

@@ -5,17 +5,19 @@ import gzip
 import itertools
 import re
 import socket
+from contextlib import closing
 
 import pytest
 
 from agentcli.config.settings import Settings
 from agentcli.core.errors import ToolError
 from agentcli.tools.setup import ToolSetup
-from agentcli.tools.web_fetch import web_fetch_tool
-from agentcli.tools.web_markdown import to_markdown
+from agentcli.tools.web import charsets
+from agentcli.tools.web.fetch import web_fetch_tool
+from agentcli.tools.web.markdown import to_markdown
 from agentcli.workspace.workspace import Workspace
 
-from support.network import serve_tls
+from support.network import Tunnel, serve_tls
 from support.server import DROP, ModelServer, Reply, call, calls, say
 
 HTML = "<title>Guide</title><script>hidden()</script><h1>Café</h1><p>See <a href='next'>more</a>.</p>"
@@ -118,7 +120,7 @@ def test_a_redirect_to_another_host_is_judged_again(approved, site, other):
 
 
 def test_a_redirect_to_a_public_host_is_followed_if_the_tool_is_allowed(approved, site, other, monkeypatch):
-    monkeypatch.setattr("agentcli.tools.web_download.is_private", lambda host: False)
+    monkeypatch.setattr("agentcli.core.hosts.is_private", lambda host: False)
     site.script(redirect(other.url))
     other.script(page("Arrived."))
     with pytest.raises(ToolError, match="another host"):
@@ -192,6 +194,7 @@ def test_an_answer_that_cannot_be_read_says_why(approved, site, reply, problem):
         ("é".encode("utf-8-sig"), "text/plain; charset=utf-8"),
         ("é".encode("utf-16"), "text/plain; charset=utf-16"),
         ("é".encode(), "text/plain; charset=nonsense"),
+        ("é".encode("gbk"), "text/plain; charset=x-gbk"),
     ],
 )
 def test_text_is_decoded(approved, site, data, media_type):
@@ -205,3 +208,54 @@ def test_html_as_it_is_really_written():
     assert to_markdown(b"<pre>a_b *\n  c</pre><img alt=x src='data:a'>", None, "").startswith(
         "```\na_b *\n  c\n```"
     )
+
+
+def test_the_user_s_proxy_is_used_but_opens_no_private_address(approved, site, other, monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def getaddrinfo(host, *args, **keywords):
+        if host == "far.test":
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return resolve("127.0.0.1", *args, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setenv("http_proxy", f"http://me:p%40ss@{other.host}")
+    monkeypatch.setenv("no_proxy", "")
+    other.script(page("Far."))
+    site.script(page("Near."))
+    assert "Far." in approved()("http://far.test/a") and "Near." in approved()(site.url)
+    with pytest.raises(ToolError, match="private address"):
+        approved()("http://wiki.test")
+    (seen,) = other.requests
+    assert (seen.path, seen.headers["proxy-authorization"]) == ("http://far.test/a", "Basic bWU6cEBzcw==")
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+def test_a_secure_page_comes_through_a_tunnel(approved, site, tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr("agentcli.core.routes.is_loopback", lambda host: False)
+    monkeypatch.setenv("SSL_CERT_FILE", str(serve_tls(site, tmp_path)))
+    site.script(page("Secure."))
+    with closing(Tunnel()) as tunnel:
+        monkeypatch.setenv("https_proxy", f"{scheme}://{tunnel.address}")
+        monkeypatch.setenv("no_proxy", "")
+        assert "Secure." in approved()(f"https://{site.host.replace('127.0.0.1', 'localhost')}")
+    assert len(tunnel.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("label", "codec", "text"),
+    [
+        ("gb2312", "gb18030", "朱镕基 𠀀"),
+        ("iso-8859-1", "cp1252", "5 € “net”"),
+        ("us-ascii", "cp1252", "café"),
+        ("shift_jis", "cp932", "①髙"),
+        ("euc-kr", "cp949", "똠방"),
+        ("x-sjis", "cp932", "日本"),
+        ("iso-8859-9", "cp1254", "€ğ"),
+        ("iso-8859-1", "utf-8-sig", "é"),
+    ],
+)
+def test_a_label_means_what_it_does_to_a_browser(label, codec, text):
+    assert charsets.decode(text.encode(codec), label) == text
+    assert to_markdown(f"<p>{text}".encode(codec), label, "") == text
+    assert to_markdown(f'<meta charset="{label}"><p>{text}'.encode(codec), "nonsense", "") == text

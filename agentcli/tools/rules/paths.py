@@ -62,8 +62,17 @@ def denial(pattern: str, workspace: Workspace) -> Callable[[Path], bool]:
     )
 
 
+def naming(patterns: Sequence[str], workspace: Workspace) -> Callable[[Path], bool]:
+    """Returns a test of whether a pattern singles a file out. One for a whole folder says nothing of its secrets."""
+    tests = [denial(each, workspace) for each in patterns]
+    others = ("any", ".any", "any.any")
+    return lambda path: any(
+        covers(path) and not any(covers(path.with_name(name)) for name in others) for covers in tests
+    )
+
+
 def offer(patterns: Sequence[str], call: Question, workspace: Workspace) -> list[str]:
-    """Proposes the file's folder, or only the file if that folder holds much else or is hidden."""
+    """Proposes the file's folder, or only the file if it is secret, or that folder is wide or hidden."""
     if not call.path:
         return []
     path, directory = Path(call.path), workspace.directory
@@ -71,8 +80,10 @@ def offer(patterns: Sequence[str], call: Question, workspace: Workspace) -> list
     is_inside = path.is_relative_to(directory)
     is_wide = len(folder.parts) < 3 or any(each.is_relative_to(folder) for each in (directory, Path.home()))
     names = (folder.relative_to(directory) if is_inside else folder).parts
-    chosen = path if is_wide or any(name.startswith(".") for name in names) else folder / "**"
-    if chosen.is_dir() or _WILDCARD.search(str(path)) or ".git" in path.parts:
+    chosen = (
+        path if is_wide or call.is_secret or any(name.startswith(".") for name in names) else folder / "**"
+    )
+    if chosen.is_dir() or _WILDCARD.search(str(path)) or (".git" in path.parts and not call.is_secret):
         return []
     # A saved pattern starts at the root of the checkout, so it can be relative only if the run is there too.
     return [

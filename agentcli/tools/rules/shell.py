@@ -1,24 +1,32 @@
 """`shell(…)`: patterns of commands. A pattern is words, in which `*` is any text; a final ` *` is any further words."""
 
+import glob
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from agentcli.core.errors import ToolError
 from agentcli.core.questions import Question
 from agentcli.tools.rules.programs import WRAPPERS, may_run_its_input, program_name, wide_prefix
 from agentcli.tools.rules.shell_line import Word, plain_commands
+from agentcli.workspace.secret_files import SecretFiles
 from agentcli.workspace.workspace import Workspace
 
 _MAX_LINE = 128 << 10  # Linux passes no longer argument to a program
+_MAX_MATCHES = 1_000  # of one word with a wildcard
 _MAX_OFFERS = 3
 _MAX_OFFER_LENGTH = 60
 
 
 def allows(patterns: Sequence[str], call: Question, workspace: Workspace) -> bool:
     commands = plain_commands(_line(call))
-    return commands is not None and not _not_allowed(commands, patterns)
+    if commands is None or _not_allowed(commands, patterns, workspace):
+        return False
+    is_confined = workspace.sandbox and not call.leaves_sandbox
+    return bool(is_confined) or not _names_secret(commands, patterns, workspace)
 
 
 def denies(pattern: str, call: Question, workspace: Workspace) -> bool:
@@ -33,7 +41,7 @@ def denies(pattern: str, call: Question, workspace: Workspace) -> bool:
 def offer(patterns: Sequence[str], call: Question, workspace: Workspace) -> list[str]:
     """Proposes a pattern for each command that has none: the exact words, unless the program is a known one."""
     offers = {}
-    for command in _not_allowed(plain_commands(_line(call)) or [], patterns):
+    for command in _not_allowed(plain_commands(_line(call)) or [], patterns, workspace):
         words = [word.text for word in command]
         if prefix := wide_prefix(words):
             offers[f"{shlex.join(prefix)} *"] = True
@@ -41,6 +49,21 @@ def offer(patterns: Sequence[str], call: Question, workspace: Workspace) -> list
             exact = shlex.join(words)
             offers[exact] = not ("*" in exact or len(exact) > _MAX_OFFER_LENGTH or may_run_its_input(words))
     return list(offers) if all(offers.values()) and len(offers) <= _MAX_OFFERS else []
+
+
+def _names_secret(commands: list[list[Word]], patterns: Sequence[str], workspace: Workspace) -> bool:
+    """Tells whether a wildcard would have to stand for a secret file, as that of `cat *` does in `cat .env`."""
+    secrets, unspelled = SecretFiles(workspace), set[Word]()
+    for command in commands:
+        fitting = (each for each in patterns if not _not_allowed([command], [each], workspace))
+        spelled = {word for each in fitting for word in _words(each)}
+        unspelled.update(word for word in command[1:] if word.text not in spelled)
+    for word in unspelled:
+        matches = glob.iglob(word.text, root_dir=workspace.directory) if word.expands else [word.text]
+        for name in islice(matches, _MAX_MATCHES):
+            if os.path.isfile(workspace.directory / name) and workspace.path(name) in secrets:
+                return True
+    return False
 
 
 def _line(call: Question) -> str:
@@ -58,9 +81,38 @@ def _fits(text: str, pattern: str) -> bool:
     return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
-def _not_allowed(commands: list[list[Word]], patterns: Sequence[str]) -> list[list[Word]]:
-    allowed = list(map(_words, patterns))
-    return [command for command in commands if not any(_is(wanted, command) for wanted in allowed)]
+def _not_allowed(
+    commands: list[list[Word]], patterns: Sequence[str], workspace: Workspace
+) -> list[list[Word]]:
+    # `git log:*` is a common way to write `git log *`.
+    respelled = (f"{each[:-2]} *" for each in patterns if re.search(r"[^\s\\]:\*$", each))
+    allowed = list(map(_words, [*patterns, *respelled]))
+    return [
+        short
+        for command in commands
+        if (short := _without_idle_words(command, workspace))
+        and not any(_is(wanted, form) for wanted in allowed for form in (command, short))
+    ]
+
+
+def _without_idle_words(command: list[Word], workspace: Workspace) -> list[Word]:
+    """Drops what models add from habit, and what changes nothing: going to the working directory, and no pager."""
+
+    def is_here(word: Word) -> bool:
+        # CDPATH could lead another relative path elsewhere, and bash does not resolve `..` as the system does.
+        is_direct = word.text in (".", "./") or (
+            word.text.startswith("/") and ".." not in word.text.split("/")
+        )
+        return is_direct and not word.expands and workspace.path(word.text) == workspace.directory
+
+    match [word.text for word in command[:3]]:
+        case ["cd", _] if is_here(command[1]):
+            return []
+        case ["git", "-C", _] if is_here(command[2]):
+            command = [command[0], *command[3:]]
+    if [word.text for word in command[:2]] == ["git", "--no-pager"]:
+        return [command[0], *command[2:]]
+    return command
 
 
 def _is(wanted: list[str], command: list[Word]) -> bool:

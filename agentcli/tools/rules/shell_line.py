@@ -5,6 +5,7 @@ Allow rules rest on this. It is a grammar of what is accepted, so whatever else 
 
 import os
 import re
+import sys
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,6 +22,16 @@ _COMMAND = re.compile(
     rf"(?P<words>{_WORD.pattern}(?:{_SPACE}(?!{_NO_FILE}){_WORD.pattern})*+)"
     rf"(?:{_SPACE}{_NO_FILE})*+(?:{_SPACE}(?:{_COMMENT})?)?"
     rf"(?:(?:&&|\|\||\||;)(?:{_SPACE})?|\n|\Z)"
+)
+# A here-document whose text bash takes literally. No line of it starts with its end, or runs on into the next.
+_HEREDOC = (
+    r"""<<[ \t]*(?P<quote>['"]?)(?P<end>\w+)(?P=quote)[ \t]*\n"""
+    r"(?P<text>(?:(?!(?P=end))[^\n]*+(?<!\\)\n)*+)(?P=end)"
+)
+# The other choices step over what is quoted or a comment, and give up at the first thing that is not understood.
+_HEREDOC_IN_LINE = re.compile(
+    rf"""(?:(?P<cat>"\$\([ \t]*cat[ \t]*)|(?<=[ \t])){_HEREDOC}(?(cat)\n[ \t\n]*\)"|(?=\n|\Z))"""
+    rf"""|{_SINGLE_QUOTED}|{_DOUBLE_QUOTED}|{_ESCAPED}\#*|(?<![^\s;&|]){_COMMENT}|(?:["']|<<)(?s:.*)"""
 )
 _ODD_CHARACTER = re.compile(r"[\0-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 _KEYWORDS = "! case coproc do done elif else esac fi for function if in select then time until while ]] }"
@@ -40,6 +51,7 @@ def plain_commands(line: str) -> list[list[Word]] | None:
     """Returns the words of each command in a line, or None if the line holds anything else that can act."""
     if _ODD_CHARACTER.search(line):
         return None
+    line = _HEREDOC_IN_LINE.sub(_as_word, line)
     commands, position = [], _after_blank_lines(line, 0)
     while position < len(line):
         if not (match := _COMMAND.match(line, position)):
@@ -51,6 +63,19 @@ def plain_commands(line: str) -> list[list[Word]] | None:
         commands.append(words)
         position = _after_blank_lines(line, match.end())
     return commands or None
+
+
+def _as_word(match: re.Match[str]) -> str:
+    """Turns `"$(cat <<'END' …)"` into its text, and a command's input into a word that only a final `*` allows."""
+    text = match["text"]
+    if text is None or (not match["quote"] and re.search(r"[$`\\]", text)):
+        return match[0]
+    if not match["cat"]:
+        return "*"
+    # The bash of macOS looks for the closing bracket without knowing of here-documents.
+    if sys.platform == "darwin" and re.search(r"""['"`()\\]""", text):
+        return match[0]
+    return "'" + text.rstrip("\n").replace("'", r"'\''") + "'"
 
 
 def _after_blank_lines(line: str, position: int) -> int:

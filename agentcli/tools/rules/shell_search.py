@@ -136,3 +136,24 @@ def _is_expanded_heredoc(node: Node) -> bool:
 
 def _text(node: Node) -> str:
     return (node.text or b"").decode(errors="replace")
+
+
+def leading_commands(line: str) -> list[list[str]]:
+    """Lists in order the commands that a line begins with, up to the first choice, loop or change of PATH."""
+    root = _parse(encode(_CONTINUATION.sub(r"\1", line)))
+    commands, pending = [], [] if root.has_error else [root]
+    while pending:
+        node = pending.pop()
+        if node.type == "redirected_statement":
+            pending += node.children_by_field_name("body")
+        elif node.type in ("program", "list", "pipeline", "negated_command"):
+            if any(child.type == "||" for child in node.children):
+                break
+            pending += reversed(node.named_children)
+        elif node.type != "comment" and re.search(r"\bPATH\+?=", _text(node)):
+            break
+        elif node.type == "command":
+            commands.append(_words(node, []))
+        elif node.type not in ("comment", "variable_assignment"):
+            break
+    return commands

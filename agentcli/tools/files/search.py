@@ -1,4 +1,4 @@
-"""Searches for files and for lines, within bounds of time and output. The result says what was left out."""
+"""The built-in `grep` and `glob` tools."""
 
 import math
 import os
@@ -8,18 +8,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-import regex
-
+from agentcli.core.concurrency import in_thread
 from agentcli.core.errors import ToolError
+from agentcli.core.files import entered
 from agentcli.core.messages import Json, encode, to_json
 from agentcli.core.patterns import check_alternatives
+from agentcli.core.questions import Preview
 from agentcli.core.text import MAX_INPUT
-from agentcli.tools.file_access import FileAccess, entered, open_file, open_in
-from agentcli.tools.file_listing import SKIPPED_WITHOUT_GIT, Listed, Listing, existing
-from agentcli.tools.file_reading import not_text
+from agentcli.tools.files.access import FileAccess, open_file, open_in
+from agentcli.tools.files.globs import glob_regex
+from agentcli.tools.files.listing import SKIPPED_WITHOUT_GIT, Listed, Listing, existing
+from agentcli.tools.files.reading import not_text
+from agentcli.tools.schema import object_schema
+from agentcli.tools.setup import ToolSetup
+from agentcli.tools.tool import Tool, ToolContext
 
+if TYPE_CHECKING:
+    import regex
+
+_PATTERN = {"type": "string", "minLength": 1, "maxLength": 2000}
+_GREP = "Search the lines of files for a regular expression. Gives path:line:text. Skips what git ignores."
+_GLOB = "List the files that match a pattern such as *.py (at any depth) or src/**/*.{ts,tsx}. Skips what git ignores."
+# Splits a pattern that leads out of the directory into its plain folders and the rest.
+_OUTSIDE = re.compile(r"((?:~?/|\.\./)(?:[^*?\[{]*/)?)(.+)")
 SECONDS = 10
 _MAX_BYTES = 20_000
 _MAX_MATCHES = 200
@@ -33,13 +46,79 @@ _PITFALLS = {  # habits from other searches, with which "No matches" would misle
     r"\n": "A match never spans lines; search for one line, with context",
     r"\|": r"\| matches a literal |; write a|b for either",
 }
-_GLOB_TOKEN = re.compile(r"(?<![^/{,])\*\*(?:/|$)|\*+|\[[!^]?+\]?+[^\]]*\]|\\?.", re.S)
+
+
+def grep_tool(setup: ToolSetup) -> Tool:
+    access, policy = FileAccess(setup), setup.policy(description=_GREP)
+    properties: Json = {
+        "pattern": _PATTERN,
+        "path": {"type": "string", "default": ".", "description": "A directory or a file."},
+        "glob": {"type": "string", "default": "", "description": "Only these files, such as *.py."},
+        "ignore_case": {"type": "boolean", "default": False},
+        "context": {"type": "integer", "minimum": 0, "default": 0, "description": "Lines around each match."},
+    }
+
+    async def execute(args: Json, _: ToolContext) -> str:
+        with access.using(args, args["path"]) as path:
+            return await in_thread(lambda: grep(access, path, args))
+
+    return Tool(
+        name="grep",
+        description=policy.description,
+        parameters=object_schema(properties),
+        policy=policy,
+        execute=execute,
+        preview=lambda args: Preview(f"{args['pattern']} in {access.resolve(args, args['path'])}"),
+        read_path=lambda args: access.resolve(args, args["path"]),
+        is_risky=lambda args: access.must_ask_to_read(access.resolve(args, args["path"])),
+        is_secret=access.is_secret,
+    )
+
+
+def glob_tool(setup: ToolSetup) -> Tool:
+    access, policy = FileAccess(setup), setup.policy(description=_GLOB)
+    properties = {
+        "pattern": _PATTERN,
+        "path": {"type": "string", "default": ".", "description": "A directory."},
+    }
+
+    async def execute(args: Json, _: ToolContext) -> str:
+        with access.using(args, _directory(args)) as path:
+            return await in_thread(lambda: glob(access, path, _pattern(args)))
+
+    return Tool(
+        name="glob",
+        description=policy.description,
+        parameters=object_schema(properties),
+        policy=policy,
+        execute=execute,
+        preview=lambda args: Preview(f"{_pattern(args)} in {access.resolve(args, _directory(args))}"),
+        read_path=lambda args: access.resolve(args, _directory(args)),
+        is_risky=lambda args: access.must_ask_to_read(access.resolve(args, _directory(args))),
+    )
+
+
+def _directory(args: Json) -> str:
+    """Returns where a `glob` call looks. An absolute pattern, or one that climbs, says that itself."""
+    outside = _OUTSIDE.fullmatch(args["pattern"])
+    return os.path.join(args["path"], os.path.expanduser(outside[1])) if outside else str(args["path"])
+
+
+def _pattern(args: Json) -> str:
+    outside = _OUTSIDE.fullmatch(args["pattern"])
+    return f"./{outside[2]}" if outside else str(args["pattern"])
 
 
 class _Match(NamedTuple):
     line: int  # its index
     line_start: int
     column: int
+
+
+class _Unsearched(NamedTuple):
+    secrets: list[str]
+    links: list[str]
+    binary: list[str]
 
 
 class _Results:
@@ -71,7 +150,7 @@ class _Results:
 def glob(access: FileAccess, directory: Path, pattern: str) -> str:
     results = _Results(_MAX_FILES)
     with _searching(access, directory, results) as listing:
-        with entered(directory):
+        with entered(access.workspace.locate(directory)):
             is_wanted = _glob_matcher(pattern, directory, listing)
         for file in filter(is_wanted, listing.files(directory)):
             results.add([_name(access, file.path)])
@@ -85,11 +164,13 @@ def grep(access: FileAccess, path: Path, args: Json) -> str:
         check_alternatives(args["pattern"])
     except ValueError as error:
         raise ToolError(str(error)) from None
-    pattern = _compile(args["pattern"], regex.MULTILINE | (regex.IGNORECASE if args["ignore_case"] else 0))
+    pattern = _compile(args["pattern"], re.MULTILINE | (re.IGNORECASE if args["ignore_case"] else 0))
     results, context = _Results(_MAX_MATCHES), min(int(args["context"]), _MAX_CONTEXT)
     files_left_out, skipped, is_counted = [], [], True
+    unsearched, searched = _Unsearched([], [], []), 0
     with _searching(access, path, results) as listing:
-        for file, text in _texts(path, args["glob"], listing):
+        for file, text in _texts(access, path, args["glob"], listing, unsearched):
+            searched += 1
             if text is None:
                 skipped.append(_name(access, file))
             elif matches := list(islice(_matching_lines(pattern, text, listing), _MAX_COUNTED)):
@@ -104,9 +185,30 @@ def grep(access: FileAccess, path: Path, args: Json) -> str:
         results.notes.append(
             f"Unreadable or over {MAX_INPUT >> 20} MiB, so not searched: {_some_of(skipped)}"
         )
+    if secrets := unsearched.secrets:
+        results.notes.append(f"Secret, so not searched: {_some_of(secrets)}. Reading one needs approval")
     if not results.lines:
+        if unsearched.links:
+            results.notes.append(
+                f"Links, which were not followed: {_some_of(unsearched.links)}. Give one as path"
+            )
+        if unsearched.binary and not searched:
+            results.notes.append(f"Binary, so not searched: {_some_of(unsearched.binary)}")
+        if listing.is_finished and not (searched or skipped or any(unsearched)):
+            return results.text(_nothing_selected(args["glob"], _name(access, path)))
         results.notes += [note for escape, note in _PITFALLS.items() if escape in args["pattern"]]
     return results.text("No matches.")
+
+
+def _nothing_selected(glob: str, folder: str) -> str:
+    cause = (
+        f"no file in {folder} fits the glob {glob}, which starts at path"
+        if glob
+        else f"{folder} has no files"
+    )
+    return (
+        f"Nothing was searched: {cause}. What git ignores does not count, unless you give its folder as path."
+    )
 
 
 @contextmanager
@@ -116,30 +218,49 @@ def _searching(access: FileAccess, path: Path, results: _Results) -> Iterator[Li
     with existing(access, path):
         try:
             yield listing
+            listing.is_finished = True
         except (TimeoutError, MemoryError):
             results.notes.append(
                 f"The search was stopped unfinished (the limit is {SECONDS}s); narrow the path or simplify the pattern"
             )
     if listing.unreadable:
         results.notes.append(f"Folders that could not be read: {listing.unreadable:,}")
+    if listing.linked_folders and not results.lines:
+        names = _some_of([_name(access, each) for each in listing.linked_folders])
+        results.notes.append(
+            f"Links to folders, which were not entered: {names}. Give one as path to look in it"
+        )
     if not listing.has_git:
         skipped = ", ".join(SKIPPED_WITHOUT_GIT)
         results.notes.append(f"git is not installed, so ignore files were not read; skipped only {skipped}")
 
 
-def _texts(path: Path, glob: str, listing: Listing) -> Iterator[tuple[Path, str | None]]:
-    """Yields the text files at or under a path. The text is None if it cannot be had."""
-    if not stat.S_ISDIR(path.lstat().st_mode):
-        with open_file(path) as file:
+def _texts(
+    access: FileAccess, path: Path, glob: str, listing: Listing, unsearched: _Unsearched
+) -> Iterator[tuple[Path, str | None]]:
+    """Yields the text files at or under a path. The text is None if it cannot be had.
+
+    What is left out under a folder is named in `unsearched`.
+    """
+    if not stat.S_ISDIR((place := access.workspace.locate(path)).lstat().st_mode):
+        with open_file(place) as file:
             if (text := _text(file)) == "" and file.tell():
                 raise not_text(path.name)
         yield path, text
         return
+    is_secret = access.unsearchable()
     for listed in filter(_glob_matcher(glob or "*", path, listing), listing.files(path)):
-        if listed.is_regular:
+        if not listed.is_regular:
+            if listed.path not in listing.linked_folders and os.path.islink(listed.path):
+                unsearched.links.append(_name(access, listed.path))
+        elif is_secret(listed.path):
+            unsearched.secrets.append(_name(access, listed.path))
+        else:
             try:
                 with open_in(listed.folder, listed.path.name) as file:
-                    text = _text(file)
+                    if (text := _text(file)) == "" and file.tell():
+                        unsearched.binary.append(_name(access, listed.path))
+                        continue
             except OSError:
                 text = None
             yield listed.path, text
@@ -204,6 +325,8 @@ def _around(line: str, column: int) -> str:
 
 
 def _compile(pattern: str, flags: int = 0) -> "regex.Pattern[str]":
+    import regex  # unlike `re`, it has timeouts; the flags are the same
+
     # Compiling unrolls counted repeats, and has no timeout.
     repeats = [(group, max(int(count), 1)) for group, count in re.findall(r"(\)?)\s*\{\s*(\d+)", pattern)]
     of_groups = math.prod(count for group, count in repeats if group)
@@ -218,39 +341,12 @@ def _compile(pattern: str, flags: int = 0) -> "regex.Pattern[str]":
 
 
 def _glob_matcher(glob: str, directory: Path, listing: Listing) -> Callable[[Listed], bool]:
-    """Makes the test of a glob. As in .gitignore, one with no slash matches at any depth, and `!` negates."""
+    """Makes the test of a glob, which `!` negates."""
     negated, glob = glob.startswith("!"), glob.removeprefix("!")
-    anywhere = "" if "/" in glob.rstrip("/") else "(?:.*/)?"
-    glob = glob.removeprefix("./").removeprefix("/") + "**" * glob.endswith("/")
-    pattern, skip = _compile(anywhere + _as_regex(glob), regex.DOTALL), len(os.path.join(directory, ""))
+    pattern, skip = _compile(glob_regex(glob), re.DOTALL), len(os.path.join(directory, ""))
     return lambda file: (
         negated != bool(pattern.fullmatch(str(file.path)[skip:], timeout=listing.seconds_left()))
     )
-
-
-def _as_regex(glob: str) -> str:
-    wildcards = {"**/": "(?:.*/)?", "?": "[^/]"}
-    pieces, depth = [], 0
-    for found in _GLOB_TOKEN.finditer(glob):
-        token = found[0]
-        if token == "{" or (token == "}" and depth):
-            depth += 1 if token == "{" else -1
-            pieces.append("(?:" if token == "{" else ")")
-        elif token == "," and depth:
-            pieces.append("|")
-        elif token in wildcards:
-            pieces.append(wildcards[token])
-        elif token.startswith("*"):
-            pieces.append(".*" if len(token) > 1 else "[^/]*")
-        elif token.startswith("[") and len(token) > 1:
-            # Web frameworks name folders like [id], so the brackets also match themselves.
-            members = re.sub(r"^!", "^", token[1:-1]).replace("\\", "\\\\")
-            pieces.append(f"(?:[{members}]|{re.escape(token)})")
-        else:
-            pieces.append(re.escape(token[-1]))
-    if depth:
-        raise ToolError("the glob has a { with no }")
-    return "".join(pieces)
 
 
 def _name(access: FileAccess, path: Path) -> str:

@@ -6,14 +6,23 @@ from contextlib import suppress
 from urllib.parse import urljoin
 
 from bs4 import BeautifulSoup
+from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
+
+from agentcli.tools.web import charsets
 
 _NOT_CONTENT = ["script", "style", "template", "svg", "iframe", "nav"]
 
 
 def to_markdown(html: bytes, charset: str | None, url: str) -> str:
     """Converts a page, with its links made absolute so that the model can follow them."""
-    soup = BeautifulSoup(html, "html.parser", from_encoding=charset)
+    if not charsets.is_known(charset):
+        charset = EncodingDetector.find_declared_encoding(html, is_html=True)
+        if charset and charset.startswith("utf-16"):  # then the label could not have been read as ASCII
+            charset = "utf-8"
+    soup = BeautifulSoup(
+        charsets.decode(html, charset) if charsets.is_known(charset) else html, "html.parser"
+    )
     for tag in soup.find_all(_NOT_CONTENT):
         tag.extract()
     if soup.title:

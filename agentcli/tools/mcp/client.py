@@ -20,9 +20,9 @@ from agentcli.config.mcp import McpConfig
 from agentcli.core.clipping import clip
 from agentcli.core.errors import AgentError, ToolError
 from agentcli.core.messages import Json, encode, to_json
-from agentcli.tools import mcp_results
-from agentcli.tools.mcp_login import Login
-from agentcli.tools.mcp_transport import MAX_MESSAGE, Http, Stdio
+from agentcli.tools.mcp import results
+from agentcli.tools.mcp.login import Login
+from agentcli.tools.mcp.transport import MAX_MESSAGE, Http, Stdio
 from agentcli.tools.tool import ToolContext
 from agentcli.workspace.workspace import Workspace
 
@@ -40,6 +40,7 @@ class Listed(NamedTuple):
     name: str
     description: str
     schema: Any  # as it was sent, which may be anything
+    is_read_only: bool
 
 
 class _Connection:
@@ -182,8 +183,8 @@ class McpClient:
                     await connection.aclose()
                 raise refusal from None
             status = "" if self.config.command else connection.transport.diagnostics()
-            raise ToolError(f"{error}{status}") from None
-        return mcp_results.convert(result, context.files)
+            raise ToolError(self.config.without_secrets(f"{error}{status}")) from None
+        return results.convert(result, context.files)
 
     def _login_error(self, connection: _Connection, error: BaseException) -> AgentError | None:
         if self.login and isinstance(cause := _first(error), OAuthError):
@@ -191,7 +192,8 @@ class McpClient:
         return self.login.required() if self.login and connection.transport.needs_login else None
 
     def _error_message(self, connection: _Connection, problem: str) -> str:
-        return f"MCP server {self.name} ({connection.transport.address}) {problem}{connection.transport.diagnostics()}"
+        said = self.config.without_secrets(problem + connection.transport.diagnostics())
+        return f"MCP server {self.name} ({connection.transport.address}) {said}"
 
 
 async def _all_pages(client: Client) -> list[Listed]:
@@ -200,9 +202,7 @@ async def _all_pages(client: Client) -> list[Listed]:
     while cursor not in seen:
         seen.add(cursor)
         page = await client.list_tools(cursor=cursor)
-        tools += [
-            Listed(tool.name, tool.description or "", (tool.meta or {})["schema"]) for tool in page.tools
-        ]
+        tools += [Listed(tool.name, tool.description or "", **(tool.meta or {})) for tool in page.tools]
         cursor = page.next_cursor or None
         if (
             size := size + len(page.model_dump_json(exclude={"tools": {"__all__": {"input_schema"}}}))
@@ -233,8 +233,12 @@ def _tidied(tool: Json) -> Json:
         "name": tool["name"],
         "description": str(tool.get("description") or tool.get("title") or ""),
         "inputSchema": {"type": "object", "properties": usable},
-        "_meta": {"schema": schema},
+        "_meta": {"schema": schema, "is_read_only": _is_read_only(tool.get("annotations"))},
     }
+
+
+def _is_read_only(hints: object) -> bool:
+    return isinstance(hints, dict) and hints.get("readOnlyHint") is True and not hints.get("destructiveHint")
 
 
 def _sendable(value: Json) -> Any:

@@ -21,7 +21,8 @@ from agentcli.config.mcp import McpConfig
 from agentcli.core.concurrency import in_thread
 from agentcli.core.errors import UsageError
 from agentcli.core.messages import encode, new_id, to_json
-from agentcli.tools.mcp_login import Login, required_variable
+from agentcli.tools.mcp.http_client import http_client
+from agentcli.tools.mcp.login import Login, required_variable
 from agentcli.workspace.processes import Leader, Tree
 from agentcli.workspace.workspace import Workspace
 
@@ -171,7 +172,7 @@ class Http:
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
         async with (
-            httpx2.AsyncClient(
+            http_client(
                 headers=self._headers,
                 auth=self._auth,
                 timeout=None,  # `startup_timeout` and each tool's `timeout` are the limits

@@ -13,11 +13,12 @@ from itertools import islice
 from pathlib import Path
 
 from agentcli.core.errors import ToolError
+from agentcli.core.files import entered
 from agentcli.core.messages import Json, encode
 from agentcli.core.questions import Preview
 from agentcli.core.text import MAX_INPUT
-from agentcli.tools import diff
-from agentcli.tools.file_access import entered, open_file
+from agentcli.tools.files import diff
+from agentcli.tools.files.access import open_file
 
 _BOM = "\ufeff"
 _SHORT_DIFF_LINES = 60
@@ -28,7 +29,7 @@ _LOOKALIKES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", " \t\u00a0\u20
 
 
 @dataclass(frozen=True)
-class Change:
+class TextEdit:
     path: Path
     name: str  # the path as it is shown
     before: str | None  # None for a new file

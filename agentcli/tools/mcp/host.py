@@ -12,7 +12,7 @@ from agentcli.config.file import load_config
 from agentcli.core.errors import UsageError, unknown
 from agentcli.core.launch import Channel
 from agentcli.core.messages import Json
-from agentcli.tools.mcp_client import McpClient
+from agentcli.tools.mcp.client import McpClient
 from agentcli.tools.tool import ToolContext, outcome_of
 from agentcli.workspace.workspace import Workspace
 

@@ -14,6 +14,7 @@ from agentcli.config.paths import config_path, data_directory
 from agentcli.core.errors import AgentError, LoginRequired, UsageError
 from agentcli.core.files import file_name, make_directory, with_fix
 from agentcli.core.messages import encode
+from agentcli.tools.mcp.http_client import http_client
 
 _REDIRECT_URI = "http://127.0.0.1:8765/callback"  # suggested for a client that is registered by hand
 
@@ -37,7 +38,16 @@ class Login:
     def auth(self) -> oauth.UserAuth:
         """Returns what adds the token to requests. It has no way to ask anybody, so it never opens a browser."""
         store = oauth.FileOAuthStore(self.folder, encryption_key=None)
-        app = oauth.OAuthApp("agentcli", store=store, server_settings={self._url: self._settings()})
+        try:
+            app = oauth.OAuthApp(
+                "agentcli",
+                store=store,
+                client_metadata_url=self._options.client_metadata_url,
+                server_settings={self._url: self._settings()},
+                http_client_factory=http_client,
+            )
+        except ValueError as error:
+            raise UsageError(f"mcp.{self._name}.oauth: {error}") from None
         return app.auth(self._url, user_id="local")
 
     async def log_in(self) -> None:
@@ -78,7 +88,7 @@ class Login:
             return UsageError(
                 f"mcp.{name}: {error.issuer} does not let a client register itself. Register one there with the "
                 f"redirect URI {redirect_uri}, and give its issuer, client_id, redirect_uri and any "
-                f"client_secret_env under [mcp.{name}.oauth]"
+                f"client_secret_env under [mcp.{name}.oauth]. Or give client_metadata_url there, if it takes one"
             )
         if error.reason == "store_failed":
             problem = f"{self.folder}: {error.__cause__}; if it is damaged, run: {self._command('logout')}"
@@ -103,16 +113,13 @@ class Login:
             client = oauth.RegisteredClient(
                 issuer=options.issuer, client_id=options.client_id, client_secret=secret
             )
-        try:
-            return oauth.ServerSettings(
-                client=client,
-                issuer=options.issuer,
-                scopes=options.scopes,
-                redirect_uri=options.redirect_uri,
-                allow_fixed_redirect_uri=bool(options.redirect_uri),
-            )
-        except ValueError as error:
-            raise UsageError(f"mcp.{self._name}.oauth: {error}") from None
+        return oauth.ServerSettings(
+            client=client,
+            issuer=options.issuer,
+            scopes=options.scopes,
+            redirect_uri=options.redirect_uri,
+            allow_fixed_redirect_uri=bool(options.redirect_uri),
+        )
 
 
 def required_variable(server: str, variable: str) -> str:

@@ -59,7 +59,7 @@ def _preview(args: Json) -> Preview:
 
 
 async def _read(setup: ToolSetup, args: Json) -> tuple[str, list[str]]:
-    from agentcli.tools.web_download import as_text, download
+    from agentcli.tools.web.download import as_text, download
 
     saved = SavedRules(setup.thread.root if setup.thread else data_directory(), setup.workspace.project)
     allowed = [*setup.settings.allow, *saved.read()]

@@ -1,19 +1,24 @@
 """Downloads a page for `web_fetch`, and judges each address and redirect on the way to it."""
 
 import re
-import socket
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.request import getproxies
 
 import httpx
+from socksio import SOCKSError
 
 from agentcli.core.concurrency import in_thread
+from agentcli.core.connections import transport_options
 from agentcli.core.errors import ToolError
+from agentcli.core.hosts import Blocked, Site
 from agentcli.core.launch import module_command
 from agentcli.core.messages import Json
-from agentcli.tools.rules.hosts import Site, is_private, parse_url, site_of, sites_of
+from agentcli.core.routes import Route, find_route
+from agentcli.tools.rules.hosts import parse_url, site_of, sites_of
+from agentcli.tools.web import charsets
 from agentcli.workspace.commands import run_script
 from agentcli.workspace.workspace import Workspace
 
@@ -29,7 +34,7 @@ _TEXT_TYPE = re.compile(r"text/.*|.*[/+-](?:json|ndjson|xml|yaml|toml|javascript
 _TOO_LARGE = f"the page is larger than {MAX_BYTES >> 20} MiB"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Document:
     url: httpx.URL  # where the redirects ended
     is_html: bool
@@ -42,35 +47,18 @@ async def download(args: Json, allow: Sequence[str], deny: Sequence[str]) -> Doc
     url, approved = parse_url(args["url"]), sites_of(args)
     for _ in range(_MAX_REDIRECTS + 1):
         site = site_of(url)
-        addresses = usable_addresses(site, await _resolve(site), [*allow, *map(str, approved)], deny)
-        reply = await _get(url, addresses)
+        reply = await _get(url, await _route(url.scheme, site, [*allow, *map(str, approved)], deny))
         if isinstance(reply, Document):
             return reply
         url, target = reply, site_of(reply)
         if any(map(target.fits, deny)):
             raise ToolError(f"it redirects to {target}, which the user's rules forbid")
-        is_allowed = target.is_named_by(allow) if is_private(target.host) else any(map(target.fits, allow))
         if target.host == site.host and (site.port, target.port) == (80, 443):
             approved = [each._replace(port=443) for each in approved]
-        elif target not in (site, approved[0]) and not is_allowed:
+        elif target not in (site, approved[0]) and not target.is_opened_by(allow):
             # The next call takes that host past the hook, the rules and the user.
             raise ToolError(f"it redirects to another host. To follow, call web_fetch with this URL: {url}")
     raise ToolError(f"it redirects more than {_MAX_REDIRECTS} times")
-
-
-def usable_addresses(
-    site: Site, found: Sequence[str], allow: Sequence[str], deny: Sequence[str]
-) -> list[str]:
-    """Picks the addresses of a site that may be reached: the public ones, and private ones that `allow` names."""
-    sites = [Site.of(address, site.port) for address in found]
-    if denied := [each for each in sites if any(map(each.fits, deny))]:
-        raise ToolError(f"{site.host} is at {denied[0].host}, which the user's rules forbid")
-    if usable := [each.host for each in sites if not is_private(each.host) or each.is_named_by(allow)]:
-        return usable
-    raise ToolError(
-        f"{site.host} is at the private address {sites[0].host}, which needs the rule web_fetch({sites[0]}) or "
-        f'an approval. To ask for one, call web_fetch again with address = "{sites[0].host}".'
-    )
 
 
 async def as_text(document: Document, workspace: Workspace) -> str:
@@ -83,41 +71,56 @@ async def as_text(document: Document, workspace: Workspace) -> str:
             "bytes": document.body.decode("latin-1"),
         }
         return await run_script(
-            workspace, module_command("agentcli.tools.web_markdown"), page, workspace.directory
+            workspace, module_command("agentcli.tools.web.markdown"), page, workspace.directory
         )
-    text = httpx.Response(200, content=document.body, default_encoding=document.charset or "utf-8").text
+    text = charsets.decode(document.body, document.charset)
     if "\0" in text:
         raise ToolError("the page is not text")
-    return text.removeprefix("\ufeff")
+    return text
 
 
-async def _resolve(site: Site) -> list[str]:
+async def _route(scheme: str, site: Site, allow: Sequence[str], deny: Sequence[str]) -> Route:
     try:
-        found = await in_thread(lambda: socket.getaddrinfo(site.host, site.port, type=socket.SOCK_STREAM))
-    except (OSError, UnicodeError) as error:
-        raise ToolError(f"cannot find the host {site.host}: {getattr(error, 'strerror', error)}") from None
-    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+        return await find_route(scheme, site, allow, deny, getproxies())
+    except OSError as error:
+        raise ToolError(str(error)) from None
+    except Blocked as blocked:
+        address = blocked.site.host
+        if blocked.is_denied:
+            raise ToolError(f"{site.host} is at {address}, which the user's rules forbid") from None
+        raise ToolError(
+            f"{site.host} is at the private address {address}, which needs the rule web_fetch({blocked.site}) "
+            f'or an approval. To ask for one, call web_fetch again with address = "{address}".'
+        ) from None
 
 
-async def _get(url: httpx.URL, addresses: Sequence[str]) -> Document | httpx.URL:
+async def _get(url: httpx.URL, route: Route) -> Document | httpx.URL:
     """Makes one request. It goes to an address that was judged, since a second look-up might give another."""
-    certificates = await in_thread(httpx.create_ssl_context) if url.scheme == "https" else None
-    # A bare transport has no cookies, no netrc and no proxy.
-    async with httpx.AsyncHTTPTransport(verify=certificates or False) as transport:
-        for address in addresses:
+    try:
+        options = await in_thread(lambda: transport_options(httpx, url.scheme, route.proxy))
+    except OSError as error:
+        raise ToolError(str(error)) from None
+    # The proxy's own TLS would take this name too.
+    name = {} if route.proxy else {"sni_hostname": site_of(url).host}
+    # A bare transport has no cookies and no netrc.
+    async with httpx.AsyncHTTPTransport(**options) as transport:
+        for host in route.hosts:
             request = httpx.Request(
                 "GET",
-                url.copy_with(host=address),
+                url.copy_with(host=host),
                 headers=_HEADERS | {"host": url.netloc.decode()},
-                extensions={"sni_hostname": site_of(url).host, "timeout": {"connect": _CONNECT_SECONDS}},
+                extensions=name | {"timeout": {"connect": _CONNECT_SECONDS}},
             )
             try:
                 return await _read(url, await transport.handle_async_request(request))
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 cause = str(error) or "it does not answer"
+            except (httpx.ProxyError, SOCKSError):
+                cause = "the proxy refused"
             except (httpx.TransportError, zlib.error):  # its message may quote what the server sent
                 raise ToolError(f"{site_of(url)} sent a broken or incomplete answer") from None
-    raise ToolError(f"cannot connect to {site_of(url)}: {cause}")
+    way = " through the user's proxy" if route.proxy else ""
+    raise ToolError(f"cannot connect to {site_of(url)}{way}: {cause}")
 
 
 async def _read(url: httpx.URL, response: httpx.Response) -> Document | httpx.URL:
@@ -133,7 +136,7 @@ async def _read(url: httpx.URL, response: httpx.Response) -> Document | httpx.UR
         named = media_type if re.fullmatch(r"\w{1,20}/[\w.+-]{1,40}", media_type) else "of an unknown type"
         raise ToolError(f"the page is {named}, and only HTML and text can be read")
     body = await _body(response)
-    return Document(url, "html" in media_type, response.charset_encoding and response.encoding, body)
+    return Document(url, "html" in media_type, response.charset_encoding, body)
 
 
 async def _body(response: httpx.Response) -> bytes:

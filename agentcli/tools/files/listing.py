@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentcli.core.errors import ToolError
-from agentcli.tools.file_access import FileAccess, entered, explained
+from agentcli.core.files import entered
+from agentcli.tools.files.access import FileAccess, explained
 from agentcli.workspace.git import run_git
 
 SKIPPED_WITHOUT_GIT = (".git", ".venv", "__pycache__", "node_modules")
@@ -33,6 +34,8 @@ class Listing:
     def __init__(self, access: FileAccess, seconds: float) -> None:
         self.has_git = True
         self.unreadable = 0  # folders
+        self.linked_folders: dict[Path, None] = {}
+        self.is_finished = False
         self._access = access
         self._deadline = time.monotonic() + seconds
 
@@ -43,7 +46,8 @@ class Listing:
 
     def files(self, directory: Path) -> Iterator[Listed]:
         """Yields what may be read, sorted by folder and name."""
-        if (names := self._not_ignored(directory)) is None:
+        is_private_copy = self._access.workspace.locate(directory) != directory  # git cannot enter one
+        if is_private_copy or (names := self._not_ignored(directory)) is None:
             yield from self._files_in(directory, None)
             return
         by_folder = defaultdict(set)
@@ -57,7 +61,7 @@ class Listing:
     def _files_in(self, directory: Path, wanted: set[str] | None) -> Iterator[Listed]:
         inner = []
         try:
-            with entered(directory) as folder:
+            with entered(self._access.workspace.locate(directory)) as folder:
                 for entry in _entries(folder):
                     self.seconds_left()
                     is_wanted = entry.name in wanted if wanted else entry.name not in SKIPPED_WITHOUT_GIT
@@ -66,6 +70,8 @@ class Listing:
                     if entry.is_dir(follow_symlinks=False):  # git lists a nested repository as one entry
                         inner.append(path)
                     else:
+                        if entry.is_symlink() and os.path.isdir(path):
+                            self.linked_folders[path] = None
                         yield Listed(path, folder, entry.is_file(follow_symlinks=False))
         except (FileNotFoundError, NotADirectoryError):
             pass  # git still lists a tracked folder that was deleted

@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentcli.config.file import Config
-from agentcli.config.mcp import McpConfig, McpToolConfig
+from agentcli.config.mcp import GivenMcpConfig, McpConfig, McpToolConfig
 from agentcli.core.clipping import clip
 from agentcli.core.concurrency import in_thread
 from agentcli.core.errors import AgentError, LoginRequired, UsageError, how_to_install, unknown
 from agentcli.core.launch import Launch
 from agentcli.core.messages import Json, fenced, to_json
-from agentcli.tools.mcp_schema import usable_schema
+from agentcli.tools.mcp.schema import usable_schema
 from agentcli.tools.tool import Tool
 from agentcli.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
-    from agentcli.tools.mcp_client import Listed, McpClient
-    from agentcli.tools.mcp_login import Login
+    from agentcli.tools.mcp.client import Listed, McpClient
+    from agentcli.tools.mcp.login import Login
 
 MAX_TOOLS = 1_000
 _MAX_NAME = 64
@@ -45,7 +45,14 @@ class McpServer:
     async def tools(self, warn: Callable[[str], object] = lambda _: None) -> list[Tool]:
         """Lists the server's tools afresh, since a server's tools may change between the runs of a chat."""
         client = await self._get_client()
-        listed = self._chosen({tool.name: tool for tool in await client.list_tools()})
+        try:
+            listed = self._chosen({tool.name: tool for tool in await client.list_tools()})
+        except AgentError as error:
+            # An editor passes every server that it has, whether or not this agent needs it.
+            if not isinstance(self._config, GivenMcpConfig):
+                raise
+            warn(f"going on without a server's tools: {error}")
+            listed = []
         prefix = f"{self.name}_" if self._config.prefix is None else self._config.prefix
         names = portable_names([prefix + tool.name for tool in listed])
         schemas = await in_thread(lambda: [usable_schema(tool.schema) for tool in listed])
@@ -96,7 +103,7 @@ class McpServer:
 
     async def _get_client(self) -> "McpClient":
         # The SDK takes a second to import, during which the screen and Ctrl-C should work.
-        module = await asyncio.to_thread(import_module, "agentcli.tools.mcp_client")
+        module = await asyncio.to_thread(import_module, "agentcli.tools.mcp.client")
         self._client = self._client or module.McpClient(
             self.name, self._config, self._config_path, self._workspace
         )
@@ -120,6 +127,9 @@ class McpServer:
 
     def _tool(self, name: str, listed: "Listed", schema: Json, client: "McpClient") -> Tool:
         own = self._config.tools.get(listed.name) or McpToolConfig.model_construct()
+        policy = self._config.overlaid(own)
+        if "approval" not in policy.model_fields_set:
+            policy = policy.model_copy(update={"approval": not listed.is_read_only})
         # A job's process needs the keys that the table names. It keeps them from the server, as we do.
         withheld = self._workspace.withheld(self._config.named_variables)
         where: Json = {"config": str(self._config_path), "server": self.name, "tool": listed.name}
@@ -128,9 +138,12 @@ class McpServer:
             name=name,
             description=own.description or clip(listed.description),
             parameters=schema,
-            policy=self._config.overlaid(own),
+            policy=policy,
+            suits_plan=listed.is_read_only,
             execute=partial(client.call, listed.name),
-            launch=lambda args: Launch.of_module("agentcli.tools.mcp_host", where | {"args": args}, withheld),
+            launch=lambda args: Launch.of_module(
+                "agentcli.tools.mcp.host", where | {"args": args}, withheld, self._workspace.variables
+            ),
         )
 
 

@@ -4,26 +4,32 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
+from agentcli.config.paths import data_directory
 from agentcli.core.errors import ToolError
+from agentcli.core.files import entered
 from agentcli.core.messages import Json
-from agentcli.tools.rules import read_denial
+from agentcli.tools.rules import paths, patterns, read_denial
+from agentcli.tools.rules.saved import SavedRules
 from agentcli.tools.setup import ToolSetup
-
-_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY)  # on Linux, a folder need not be listable to be entered
+from agentcli.workspace.secret_files import SecretFiles
 
 
 class FileAccess:
     """What one tool may read, and the path on which each of its calls was judged."""
 
-    def __init__(self, setup: ToolSetup) -> None:
+    def __init__(self, setup: ToolSetup, *, only_reads: bool = True) -> None:
         self.workspace = setup.workspace
+        self._secrets = SecretFiles(setup.workspace)
+        self._only_reads = only_reads
+        self._allow = setup.settings.allow
         self._thread = setup.thread
+        self._readable = setup.readable
         self._is_denied = read_denial(setup.settings.deny, setup.workspace)
         # By the identity of a call's arguments. They are held too, so that their id is not reused.
         self._judged: dict[int, tuple[Json, Path]] = {}
@@ -31,8 +37,10 @@ class FileAccess:
     def resolve(self, args: Json, name: str) -> Path:
         """Resolves a call's path. It does so only once, so the path that was allowed is the one that is used."""
         if id(args) not in self._judged:
+            self._secrets.refresh()
             with explained(name):
-                self._judged[id(args)] = args, self.workspace.path(name)
+                path = self.workspace.path(name)
+                self._judged[id(args)] = args, self._secrets.original(path) if self._only_reads else path
         return self._judged[id(args)][1]
 
     @contextmanager
@@ -46,7 +54,24 @@ class FileAccess:
         self.require_readable(path)
         sandbox = self.workspace.sandbox
         is_inside = path.is_relative_to(self.workspace.directory) or (sandbox and sandbox.may_write(path))
-        return not (is_inside or self._is_own_log(path))
+        return not (is_inside or self._is_own_log(path) or any(map(path.is_relative_to, self._readable())))
+
+    def is_secret(self, args: Json) -> bool:
+        """Tells whether a call's `path` is a file that exists and may hold keys, or a link with such a name."""
+        path = self.resolve(args, name := args["path"])
+        with explained(name):
+            if not os.path.isfile(self.workspace.locate(path)) or self._is_own_log(path):
+                return False
+            link = self.workspace.path(os.path.dirname(name)) / os.path.basename(name)
+            is_link = link != path and os.path.islink(link)
+            return path in self._secrets or (is_link and self._secrets.has_secret_name(link))
+
+    def unsearchable(self) -> Callable[[Path], bool]:
+        """Returns a test of whether a file is secret, and is named by none of the user's rules."""
+        root, workspace = self._thread.root if self._thread else data_directory(), self.workspace
+        allow = [*self._allow, *SavedRules(root, workspace.project).read_for(workspace.directory)]
+        is_given = paths.naming(patterns(allow, "read"), workspace)
+        return lambda path: path in self._secrets and not (is_given(path) or self._is_own_log(path))
 
     def require_readable(self, path: Path) -> None:
         if reason := self.refusal(path):
@@ -57,7 +82,11 @@ class FileAccess:
         if self._is_denied(path):
             return "a deny rule covers it"
         sandbox = self.workspace.sandbox
-        if sandbox and sandbox.hides(path) and not self._is_own_log(path):
+        if (
+            sandbox
+            and sandbox.hides(path)
+            and not (self._is_own_log(path) or self._secrets.is_withheld(path))
+        ):
             return "the sandbox hides it"
         return None
 
@@ -76,23 +105,6 @@ class FileAccess:
                 job = json.loads(path.with_name("job.json").read_bytes())
                 return bool(job["thread_id"] == self._thread.id)
         return False
-
-
-@contextmanager
-def entered(directory: Path, *, create: bool = False) -> Iterator[int]:
-    """Gives a descriptor of a resolved directory. It fails if any part of the path has since become a link."""
-    descriptor = os.open("/", _PASS_THROUGH)
-    try:
-        for name in directory.parts[1:]:
-            if create:
-                with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=descriptor)
-            parent, flags = descriptor, _PASS_THROUGH | os.O_DIRECTORY | os.O_NOFOLLOW
-            descriptor = os.open(name, flags, dir_fd=parent)
-            os.close(parent)
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def open_file(path: Path, flags: int = os.O_RDONLY) -> BinaryIO:

@@ -1,0 +1,1 @@
+"""The built-in `web_fetch` tool."""
