@@ -25,16 +25,16 @@ _TITLE_TIMEOUT = 120
 _Work: TypeAlias = "TitleGenerator | Recall"
 
 
-async def finish_or_hand_over(work: Sequence[_Work], setup: ContextSetup, *, aborted: bool) -> None:
-    """Waits briefly for the work and hands over the rest. Failures are only warnings, as the answer is complete."""
-    handover: Json = {}
+async def finish_or_detach(work: Sequence[_Work], setup: ContextSetup, *, aborted: bool) -> None:
+    """Waits briefly for the work and detaches the rest. Failures are only warnings, as the answer is complete."""
+    remaining: Json = {}
 
     async def finish(each: _Work) -> None:
         try:
             if not aborted:
                 await asyncio.wait_for(each.finish(), each.timeout)
         except TimeoutError:
-            handover.update(each.handover())
+            remaining.update(each.remaining_work())
         except Exception as error:
             setup.notify(Notice("warning", f"{each.description} failed: {explain(error)}"))
         finally:
@@ -43,24 +43,24 @@ async def finish_or_hand_over(work: Sequence[_Work], setup: ContextSetup, *, abo
                 await asyncio.gather(each.task, return_exceptions=True)
 
     await asyncio.gather(*map(finish, work))
-    if handover and (thread := setup.thread):
+    if remaining and (thread := setup.thread):
         providers = {name: each.model_dump(exclude_unset=True) for name, each in setup.providers.items()}
         try:
             start_module(
-                __name__, handover | {"root": thread.root, "thread": thread.id, "providers": providers}
+                __name__, remaining | {"root": thread.root, "thread": thread.id, "providers": providers}
             )
         except OSError as error:
             setup.notify(Notice("warning", f"starting memory's background work failed: {explain(error)}"))
 
 
-async def _main(handover: Json) -> None:
+async def _main(remaining: Json) -> None:
     from agentcli.context.recall import finish_indexing  # a run with only titles on does not load the index
 
-    thread = ThreadStore(Path(handover["root"])).open(handover["thread"])
-    providers = {name: ProviderConfig.parse(table, name) for name, table in handover["providers"].items()}
-    work = [finish_indexing(handover["recall"], thread, providers)] if "recall" in handover else []
-    if "title" in handover:
-        title = generate_title(thread, Settings.parse(handover["title"], "title"), providers, lambda _: None)
+    thread = ThreadStore(Path(remaining["root"])).open(remaining["thread"])
+    providers = {name: ProviderConfig.parse(table, name) for name, table in remaining["providers"].items()}
+    work = [finish_indexing(remaining["recall"], thread, providers)] if "recall" in remaining else []
+    if "title" in remaining:
+        title = generate_title(thread, Settings.parse(remaining["title"], "title"), providers, lambda _: None)
         work.append(asyncio.wait_for(title, _TITLE_TIMEOUT))
     await asyncio.gather(*work, return_exceptions=True)  # the next run finds what is missing, and tries again
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
+from agentcli.context.kept import keep_verbatim
 from agentcli.context.setup import ContextSetup
 from agentcli.context.side_request import Spend
 from agentcli.context.summary import MIN_CHUNK, summarise
-from agentcli.context.window import RECALLED, as_sent, expanded
+from agentcli.context.window import KEPT, RECALLED, as_sent, expanded
 from agentcli.core import tokens
 from agentcli.core.errors import AgentError, ContextOverflow, ProviderError
 from agentcli.core.events import Notice
@@ -25,7 +26,7 @@ _DEFAULT_CHUNK = 4_000  # tokens that one request summarises
 _MAX_LISTED_JOBS = 50
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Compactor:
     """Compacts a list of messages in place."""
 
@@ -35,12 +36,13 @@ class Compactor:
     withdraw_prompt: Callable[[AgentError], None]
 
     async def keep_within(self, limit: int, request: Request, messages: list[Message]) -> None:
-        tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
-        fixed = tokens.tokens(request.instructions + to_json(tools)) + tokens.tokens_of(request.messages)
+        fixed = request.estimated_tokens()
         room = max(limit - fixed, limit // 2)
         if max(_tokens(messages), self._reported_tokens(messages) - fixed) <= room:
             return
-        if is_prompt(messages[-1]) and tokens.tokens_of([expanded(messages[-1])]) > limit:
+        # Whether a prompt fits the model's own window is for its provider to say, as our count is an estimate.
+        is_users_limit = bool(self.setup.settings.context_tokens)
+        if is_users_limit and is_prompt(messages[-1]) and tokens.tokens_of([expanded(messages[-1])]) > limit:
             self._give_up(messages, f"context_tokens is {limit:,}")
         cuts = list(_cut_points(messages, min(room, _tokens(messages)) // _KEEP_DIVISOR))
         fitting = [cut for cut in cuts if _tokens(messages[cut:]) <= room - room // _KEEP_DIVISOR]
@@ -54,7 +56,11 @@ class Compactor:
         total = _tokens(messages)
         if cut := next(_cut_points(messages, total // _KEEP_DIVISOR), None):
             await self._compact(messages, cut, self._chunk_size(total // 2))
-        elif not (messages[-1].metadata.pop(RECALLED, None) or drop_context()):
+        elif not (
+            messages[-1].metadata.pop(RECALLED, None)
+            or drop_context()
+            or messages[0].metadata.pop(KEPT, None)
+        ):
             cause = str(overflow).partition("\n")[0]  # the other lines give advice that does not apply here
             self._give_up(messages, cause)
 
@@ -90,22 +96,23 @@ class Compactor:
         try:
             text = await summarise(self.setup, older, chunk, self.spend)
         except ProviderError as error:
-            raise ProviderError(
-                f"the conversation could not be summarised, and is unchanged: {error}"
-            ) from None
+            failure = ProviderError(f"the conversation could not be summarised, and is unchanged: {error}")
+            failure.is_temporary, failure.retry_after = error.is_temporary, error.retry_after
+            raise failure from None
         sections = [f"A summary of the conversation so far, in place of its earlier messages:\n{text}"]
         summary = Message("user", [], kind=SUMMARY, metadata={"through": older[-1].id})
         if self.setup.settings.memory.last_messages is not None and not manual:
             summary.metadata["partial"] = True
-        if not manual and (requests := _requests_in_progress(messages, cut)):
+        if requests := [] if manual else _requests_in_progress(messages, cut):
             # The turn is still going on, so what the user asked is kept, or taken over from an earlier summary.
             summary.parts = [file for each in requests for file in each.files if not file.is_text]
-            texts = [expanded(each).text if is_prompt(each) else each.metadata["task"] for each in requests]
+            texts = [each.text if is_prompt(each) else each.metadata["task"] for each in requests]
             task = "\n\n".join(tokens.head(text, chunk // 4 // len(texts)) for text in texts if text)
             summary.metadata["task"] = task
             if task:
                 sections.append(f"The user's latest request:\n{task}")
         summary.parts.append(Text("\n\n".join([*sections, *self._outstanding_jobs()])))
+        keep_verbatim(summary, older, requests, chunk * 3 // 4)
         if self.working_memory:
             self.working_memory.carry_over(summary, kept)
         if self.setup.project:

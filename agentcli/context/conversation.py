@@ -1,7 +1,7 @@
 """The messages that a turn sends and adds to, backed by a thread when there is memory."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,10 +13,11 @@ from agentcli.context.setup import ContextSetup
 from agentcli.core.errors import AgentError, ContextOverflow, RefusedAttachment, UsageError
 from agentcli.core.events import Notice
 from agentcli.core.messages import Message, Usage
-from agentcli.providers.model import Event, Fallback, Request, ToolSpec
-from agentcli.threads.paused import PausedFile
-from agentcli.threads.presence import attendants
+from agentcli.core.tokens import tokens_of
+from agentcli.providers.model import Event, Fallback, Finish, Request, ToolSpec
+from agentcli.threads.leases import lease_holders
 from agentcli.threads.replay import is_prompt
+from agentcli.threads.state import StateFile
 from agentcli.threads.store import ThreadStore
 from agentcli.threads.thread import Thread
 from agentcli.tools.tool import Tool
@@ -35,6 +36,7 @@ class Conversation:
         self.messages: list[Message] = []
         self.tools: list[Tool] = []  # the tools that memory and skills offer the model
         self.usage = Usage()  # the usage of requests for summaries and titles
+        self.is_full = False  # the last answer filled the window, so the next request begins with a summary
         self._before_prompt: list[Message] = []
         self._setup = setup
         self._thread = setup.thread
@@ -70,10 +72,17 @@ class Conversation:
         if self._setup.is_guided:
             from agentcli.context.guidance import guidance, short_guidance
 
-            instructions = (
-                (short_guidance if self._setup.is_small_model else guidance)(tools),
-                *instructions,
+            setup = self._setup
+            own = (
+                short_guidance(tools)
+                if setup.is_small_model
+                else guidance(tools, setup.workspace, is_planning=setup.settings.plan)
             )
+            instructions = (own, *instructions)
+        if self._setup.settings.plan and not self._setup.is_sub_agent:
+            from agentcli.context.guidance import PLANNING
+
+            instructions = (*instructions, PLANNING)
         return "\n\n".join(filter(None, instructions))
 
     @asynccontextmanager
@@ -91,16 +100,19 @@ class Conversation:
 
     def _tell_of_wait(self, thread: Thread) -> None:
         self._setup.notify(Notice("info", f"waiting for another turn on thread {thread.id} to end"))
-        pids = (each.pid for each in attendants(thread.root, thread.id))
+        pids = (each.pid for each in lease_holders(thread.root, thread.id))
         if suspension := describe_suspended(pids, "has the thread open"):
             self._setup.notify(Notice("warning", suspension))
-        elif asked := [each.question for each in PausedFile(thread).read().questions if not each.answer]:
-            advice = f"that turn waits for `agentcli approve --thread {quote(thread.id)}` or `deny`"
+        elif asked := StateFile(thread).read().open_questions:
+            verb = "send" if asked[0].wants_message else "approve"
+            advice = f"that turn waits for an answer, as with `agentcli {verb} --thread {quote(thread.id)}`"
             self._setup.notify(Notice("warning", f"{advice}: {asked[0].summary}"))
 
     def add(self, *messages: Message) -> None:
         for message in messages:
             message.agent = self._setup.agent_id
+            if self._setup.settings.plan and window.is_answer(message):
+                message.metadata[window.PLAN] = True
         first = next((each for each in messages if each.role == "user"), None)
         if self._working_memory and first:
             self._working_memory.attach(first, self.messages)
@@ -132,15 +144,31 @@ class Conversation:
         if self._thread:
             self._thread.add_draft(message, text)
 
-    async def stream(self, request: Request) -> AsyncGenerator[Event, None]:
-        """Streams the model's answer, compacting as needed. `request.messages` is sent first and is not stored."""
+    async def stream(
+        self, request: Request, take_messages: Callable[[], None]
+    ) -> AsyncGenerator[Event, None]:
+        """Streams the model's answer, compacting as needed. `request.messages` is sent first and is not stored.
+
+        A summary takes a while, so after one `take_messages` adds what the user has sent meanwhile.
+        """
         if self._working_memory:
             request = self._working_memory.prepare(request)
-        if limit := self._setup.settings.context_tokens:
-            await self._compactor.keep_within(limit, request, self.messages)
+        first = self.messages[:1]
+        request = replace(request, thread_id=self._thread.id if self._thread else None)
+        if self.is_full:
+            full = ContextOverflow(f"{self._setup.model.name} filled its context window")
+            self.is_full = False
+            await self._compactor.make_room(self.messages, full, self._give_up_project_context)
+        elif limit := self._setup.settings.context_tokens or await self._default_limit(request):
+            fresh = await self._fresh_view()
+            if not fresh or tokens_of(window.as_sent(fresh)) > limit:
+                await self._compactor.keep_within(limit, request, self.messages)
         answering = False
         while True:
-            full_request = replace(request, messages=[*request.messages, *window.as_sent(self.messages)])
+            if first != (first := self.messages[:1]):
+                take_messages()
+            shown = await self._fresh_view() or self.messages
+            full_request = replace(request, messages=[*request.messages, *window.as_sent(shown)])
             try:
                 async with aclosing(self._setup.model.stream(full_request)) as events:
                     async for event in events:
@@ -148,6 +176,7 @@ class Conversation:
                             answering = True
                             if self._title:
                                 self._title.on_answer_started()
+                        self.is_full = isinstance(event, Finish) and event.filled_context
                         yield event
                 return
             except ContextOverflow as overflow:
@@ -160,6 +189,26 @@ class Conversation:
                     self._withdraw_prompt(refusal)
                 raise
 
+    async def _default_limit(self, request: Request) -> int | None:
+        """Most of the model's window. The rest is for the answer, and for the error in our estimates."""
+        needed = request.estimated_tokens() + tokens_of(window.as_sent(self.messages))
+        size = await self._setup.model.context_window(needed)
+        return size and size * 4 // 5
+
+    async def preview(self, history: list[Message]) -> list[Message]:
+        """Returns the messages that a turn would begin with now. The last is an empty prompt, with what is new."""
+        limit = self._setup.settings.memory.last_messages
+        if self._thread and self._thread.path.exists():
+            history = await asyncio.to_thread(window.load, self._thread, limit)
+        self.messages, prompt = (
+            [replace(each, metadata=dict(each.metadata)) for each in history],
+            Message("user", []),
+        )
+        await self._begin_turn()
+        if self._briefing:
+            self._briefing.attach([prompt], self.messages, reports=False)
+        return [*self.messages, prompt]
+
     async def compact(self) -> None:
         """Summarises the older messages now."""
         async with self.turn(whole=True):
@@ -168,9 +217,12 @@ class Conversation:
     async def aclose(self, *, aborted: bool) -> None:
         """Finishes the title and the indexing, or hands them to a background process."""
         if work := [each for each in (self._title, self._recall) if each]:
-            from agentcli.context.background import finish_or_hand_over
+            from agentcli.context.background import finish_or_detach
 
-            await finish_or_hand_over(work, self._setup, aborted=aborted)
+            await finish_or_detach(work, self._setup, aborted=aborted)
+
+    async def _fresh_view(self) -> list[Message] | None:
+        return await self._briefing.fresh_view(self.messages) if self._briefing and self.messages else None
 
     async def _begin_turn(self) -> None:
         if self._briefing and self._briefing.is_on:
@@ -207,12 +259,14 @@ class Conversation:
         self.usage += usage
 
     def _count_summary_usage(self, usage: Usage) -> None:
-        """Also charges the run's budget. A title is not charged, since it may be written after the run ends."""
+        """Also stores it, and charges the run's budget. A title is not charged, as it may come after the run."""
         self._count_usage(usage)
         self._setup.charge(usage)
+        if self._thread:
+            self._thread.add_details({"usage": usage.dump(), "model": self._setup.model.name})
 
 
 def _without_attached(message: Message) -> Message:
-    ours = (*window.ATTACHED_KEYS, window.EXPANDED)
+    ours = (*window.ATTACHED_KEYS, window.EXPANDED, window.FRESH)
     metadata = {key: value for key, value in message.metadata.items() if key not in ours}
     return replace(message, metadata=metadata)

@@ -36,6 +36,13 @@ def split_frontmatter(text: str, source: str) -> tuple[dict[str, str], str]:
     return values, body[0].strip()
 
 
+def as_list(value: str) -> list[str]:
+    """Reads a value of a header as a list: in either of YAML's forms, or with commas."""
+    value = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    items = re.split(r"(?:^|\s)-\s|,(?![^{}]{0,200}\})", value)
+    return [item for each in items if (item := f" {each}".partition(" #")[0].strip(" \"'"))]
+
+
 def _value(raw: str, source: str) -> str:
     """Reads one value as YAML. What is not a YAML string, such as `Use when: asked`, is taken as it was written."""
     with suppress(yaml.YAMLError, RecursionError, ValueError):

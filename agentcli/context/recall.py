@@ -68,7 +68,7 @@ class Recall:
         if self._embedder and self._dimensions:
             await self._embedder.catch_up(self._index, self._scope, self._dimensions)
 
-    def handover(self) -> Json:
+    def remaining_work(self) -> Json:
         embedder = self._embedder.name if self._embedder and self._dimensions else None
         return {
             "recall": {"embedder": embedder, "dimensions": self._dimensions, "thread": self._scope.thread}
@@ -114,15 +114,15 @@ class Recall:
         return indexing.refresh(database, self._thread.root, _MAX_BYTES_TO_INDEX)
 
 
-async def finish_indexing(handover: Json, thread: Thread, providers: Mapping[str, ProviderConfig]) -> None:
-    """Does the work of `Recall.handover` in the background process, unless another process is doing it."""
+async def finish_indexing(work: Json, thread: Thread, providers: Mapping[str, ProviderConfig]) -> None:
+    """Does `Recall.remaining_work` in the background process, unless another process is doing it."""
     index = Index(thread.root)
     if try_lock(index.path.with_name("catching-up")) is None:  # held until this process ends
         return
     await index.use_async(lambda database: indexing.refresh(database, thread.root))
-    if handover["embedder"]:
-        scope = SearchScope(thread.resource, handover["thread"])
-        await Embedder(handover["embedder"], providers).catch_up(index, scope, handover["dimensions"])
+    if work["embedder"]:
+        scope = SearchScope(thread.resource, work["thread"])
+        await Embedder(work["embedder"], providers).catch_up(index, scope, work["dimensions"])
 
 
 def _format_recalled(found: list[Passage]) -> str:

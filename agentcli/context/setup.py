@@ -28,7 +28,7 @@ class ContextSetup(NamedTuple):
     is_sub_agent: bool
     notify: Callable[[Notice], None]  # shows a line to the user
     charge: Callable[[Usage], None]  # counts toward the run's limits
-    is_patient: bool = False  # a request for a summary waits out rate limits and outages
+    retries_through_outages: bool = False  # a request for a summary waits out rate limits and outages
 
     @property
     def is_small_model(self) -> bool:

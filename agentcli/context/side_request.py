@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from agentcli.config.providers import ModelSettings
 from agentcli.config.settings import Settings
-from agentcli.core.errors import ProviderError
+from agentcli.core.errors import ContextOverflow, ProviderError
 from agentcli.core.events import Notice
 from agentcli.core.messages import Message, Usage
 from agentcli.providers.model import Delta, Finish, Model, Request, Restart
@@ -28,7 +28,7 @@ async def ask(
     text: str,
     spend: Spend,
     on_notice: Callable[[Notice], None] = lambda _: None,
-    is_patient: bool = False,
+    retries_through_outages: bool = False,
 ) -> str:
     """Returns the model's whole answer. The agent's stop sequences, length limit and sampling settings are not used."""
     request = Request(
@@ -36,7 +36,7 @@ async def ask(
         ModelSettings.model_construct(),
         instructions,
         max_retries=settings.max_retries,
-        is_patient=is_patient,
+        retries_through_outages=retries_through_outages,
         headers=settings.headers,
         provider_options=settings.provider_options,
     )
@@ -51,6 +51,8 @@ async def ask(
                 on_notice(event)
             elif isinstance(event, Finish):
                 spend(event.usage)
+                if event.filled_context:
+                    raise ContextOverflow(f"{model.name} filled its context window")
                 if event.reason == "length":
                     raise CutShort(model.name, "".join(pieces))
                 if event.reason in ("error", "content-filter", "aborted"):

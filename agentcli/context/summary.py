@@ -58,7 +58,13 @@ async def _ask_for_summary(setup: ContextSetup, prompt: str, chunk: int, spend: 
         instructions, tries = _INSTRUCTIONS.format(words=words >> tries), tries + 1
         try:
             summary = await ask(
-                setup.model, setup.settings, instructions, prompt, spend, setup.notify, setup.is_patient
+                setup.model,
+                setup.settings,
+                instructions,
+                prompt,
+                spend,
+                setup.notify,
+                setup.retries_through_outages,
             )
             if tries == _MAX_TRIES or tokens.tokens(summary) <= max(chunk // 2, MIN_CHUNK):
                 return summary

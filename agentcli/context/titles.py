@@ -9,7 +9,7 @@ from agentcli.config.providers import ProviderConfig
 from agentcli.config.settings import Settings
 from agentcli.context.setup import ContextSetup
 from agentcli.context.side_request import CutShort, Spend, ask
-from agentcli.core.messages import Json
+from agentcli.core.messages import Json, Usage
 from agentcli.providers import catalog
 from agentcli.threads.replay import as_title
 from agentcli.threads.thread import Thread
@@ -47,7 +47,7 @@ class TitleGenerator:
         if self._answered:
             await self._start()
 
-    def handover(self) -> Json:
+    def remaining_work(self) -> Json:
         if self._embedded:
             return {}
         settings = self._setup.settings
@@ -73,15 +73,28 @@ async def generate_title(
         settings = Settings.model_construct(model=options.model, provider_options=settings.provider_options)
     assert settings.model
     model = catalog.open_model(settings.model, providers, base_url=settings.base_url, defer_key_command=True)
-    async with aclosing(model):
-        opening = "\n".join([prompt.text, *(file.name for file in prompt.files)])[:_LONGEST_OPENING].strip()
-        try:
-            answer = await ask(model, settings, options.instructions or _INSTRUCTIONS, opening, spend)
-        except CutShort as cut:
-            if "\n" not in (answer := cut.text.lstrip()):  # else the first line, which is the title, is whole
-                raise
+    details: Json = {"model": model.name}
+
+    def count(usage: Usage) -> None:
+        spend(usage)
+        details["usage"] = usage.dump()
+
+    try:
+        async with aclosing(model):
+            opening = "\n".join([prompt.text, *(file.name for file in prompt.files)])[
+                :_LONGEST_OPENING
+            ].strip()
+            answer = await ask(model, settings, options.instructions or _INSTRUCTIONS, opening, count)
+    except CutShort as cut:
+        if "\n" not in (answer := cut.text.lstrip()):  # else the first line, which is the title, is whole
+            await _store(thread, details)
+            raise
     title = as_title(answer.splitlines()[0].strip('#*"“”` '), _LONGEST_TITLE)
+    await _store(thread, details | {"title": title, "generated": True})
+
+
+async def _store(thread: Thread, details: Json) -> None:
     writer = Thread(thread.path, thread.id, thread.resource)  # takes its own lock, so it waits for the turn
     async with writer.locked():
         if not writer.is_empty:  # else it was deleted meanwhile
-            writer.add_details({"title": title, "generated": True})
+            writer.add_details(details)

@@ -8,8 +8,15 @@ from agentcli.threads.replay import SUMMARY, carries_jobs
 from agentcli.threads.thread import Thread
 
 # Metadata keys whose text is sent just before their message. They are stored, so later turns send the same text.
-BRIEFING, WORKING_MEMORY, RECALLED = ATTACHED_KEYS = "projectContext", "workingMemory", "recalled"
+BRIEFING, WORKING_MEMORY, RECALLED, KEPT = ATTACHED_KEYS = (
+    "projectContext",
+    "workingMemory",
+    "recalled",
+    "kept",
+)
 EXPANDED = "skillPrompt"  # the key of the text that is sent in place of the message's own
+FRESH = "freshPrompt"  # likewise, but only for its own turn, which is sent nothing earlier
+PLAN = "plan"  # marks an answer that was given in plan mode
 
 
 def load(thread: Thread, limit: int | None) -> list[Message]:
@@ -23,7 +30,7 @@ def load(thread: Thread, limit: int | None) -> list[Message]:
     read: list[Message] = []
     answered = waiting = False
     for message in messages:
-        answered = answered or _is_answer(message)
+        answered = answered or is_answer(message)
         if answered and len(read) >= limit and not (read and read[-1].role == "tool"):
             break
         if message.calls and all(newer.role == "tool" for newer in read):
@@ -79,5 +86,5 @@ def _newest_until_summary(thread: Thread, *, windowed: bool) -> Iterator[Message
             yield entry
 
 
-def _is_answer(message: Message) -> bool:
+def is_answer(message: Message) -> bool:
     return message.role == "assistant" and not message.calls and message.finish not in ("error", "aborted")

@@ -161,3 +161,20 @@ def test_a_message_inside_a_turn_costs_neither_the_task_nor_the_unread_results(h
     assert summary.endswith("request:\nTASK" if kind else "request:\nTASK\n\nEARLY")
     assert result.startswith("RESULT-c") and latest == ["LATE", "NEWEST"]
     assert ("(not the user): EARLY" in "".join(model.read)) == bool(kind)
+
+
+def test_a_message_sent_during_a_summary_is_in_the_next_request_and_the_summary_is_paid_for(home, server):
+    long_thread(home)
+    model = SmallModel(server, 6_000)
+
+    def reply(request):
+        if request.messages[0]["content"].startswith("Summarise") and not model.read:
+            home.run("send", "--thread", "t", "MEANWHILE")
+        return model(request)
+
+    server.script(reply)
+    used = home.run("run", "--thread", "t", "--jsonl", "next").end["usage"]["totalTokens"]
+    home.wait_until_quiet()
+    assert [each.last.endswith("MEANWHILE") for each in model.answered] == [True]
+    [listed] = home.run("threads", "list", "--jsonl").chunks
+    assert home.status("--all")["t"]["usage"]["totalTokens"] == listed["usage"]["totalTokens"] == used > 15

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,18 +16,20 @@ from agentcli.providers.model import ToolSpec
 
 from support.model import model_at
 from support.project import write
+from support.sandbox import needs_bubblewrap
 from support.server import call, say
 
 TOOLS = (*BUILT_IN, "job_logs", "job_cancel")
 
 
-def test_everything_on_offer_stays_under_2500_tokens(checkout, server):
+@pytest.mark.parametrize("flag", ["-y", pytest.param("--auto", marks=needs_bubblewrap)])
+def test_everything_on_offer_stays_under_3000_tokens(checkout, server, flag):
     checkout.write({".agents/skills/fix/SKILL.md": "Fix."})
-    checkout.run("run", "-y", "--check", "true", "go")
+    checkout.run("run", "-y", flag, "--check", "true", "go")
     [request] = server.requests
     assert set(request.tool_names) == {*TOOLS, "skill"}
-    assert tokens(request.text + json.dumps(request.body["tools"], separators=(",", ":"))) < 2_500
-    for subject in ("_background", "wakeOn", "wake_me", "this check is run"):
+    assert tokens(request.text + json.dumps(request.body["tools"], separators=(",", ":"))) < 3_000
+    for subject in ("_background", "wakeOn", "wake_me", "until CONDITION", "this check is run"):
         assert subject in request.text
 
 
@@ -70,9 +73,8 @@ def test_a_run_until_idle_says_which_tools_it_goes_without(checkout, flags, with
 @pytest.mark.parametrize("missing", TOOLS)
 def test_no_word_of_a_tool_that_is_not_offered(missing):
     shell = {"properties": {"_background": {}, "outside_sandbox": {}}}
-    text = guidance(
-        [ToolSpec(name, "", shell if name == "shell" else {}) for name in TOOLS if name != missing]
-    )
+    specs = [ToolSpec(name, "", shell if name == "shell" else {}) for name in TOOLS if name != missing]
+    text = guidance(specs, SimpleNamespace(sandbox=True, view=None))
     assert not re.search(rf"\b{missing}\b", text)
     assert ("outside_sandbox" in text) == (missing != "shell")
 
@@ -131,3 +133,16 @@ def test_the_built_in_agent_takes_200_steps_and_a_function_may_replace_its_tool(
 
     server.script(*(call("grep") for _ in range(21)), say("Done."))
     assert asyncio.run(run()) == "Done." and server.requests[-1].tool_results == ["mine"] * 21
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(("flags", "can_commit"), [([], False), (["--worktree"], True)])
+def test_what_it_says_of_git_in_the_sandbox_is_true(checkout, server, flags, can_commit):
+    checkout.commit({"a": "a"})
+    commit = "git -c user.name=A -c user.email=a@example.com commit --allow-empty -qm x && echo COMMITTED"
+    server.script(call("shell", command=commit), say("Ok."))
+    checkout.run("run", "--auto", *flags, "go")
+    system, [result] = server.requests[0].messages[0]["content"], server.requests[-1].tool_results
+    assert ("Git can commit" in system, "COMMITTED" in result, "Git can only read" not in system) == (
+        can_commit,
+    ) * 3

@@ -1,6 +1,7 @@
 """The environment and the instruction files reach the model, once, and only ever by appending."""
 
 import asyncio
+import json
 import os
 import time
 
@@ -20,9 +21,9 @@ def read(checkout, folder="", also=(), **settings):
     """The instructions of a folder as one text, and the warnings."""
     workspace, warnings = Workspace.at(checkout.dir / folder), []
     project = Project(workspace, Settings.parse(settings, "test"), checkout.home.config, is_small_model=False)
-    found = project.instructions(checkout.dir / each for each in also)
+    found = project.instructions([checkout.dir / each for each in also])
     project.report(warnings.append)
-    return "\n".join(found.values()), "\n".join(warnings)
+    return "\n".join(each.text for each in found if each.text), "\n".join(warnings)
 
 
 def converse(checkout, talk, **options):
@@ -43,7 +44,7 @@ def test_the_first_request_and_then_only_what_changed(checkout, server):
     checkout.commit(
         {
             "AGENTS.md": "ROOT",
-            "CLAUDE.md": "SHADOWED",
+            "CLAUDE.md": "ROOT",
             "a/CLAUDE.md": "MIDDLE",
             "a/b/x": "",
             "c/AGENTS.md": "AWAY",
@@ -56,7 +57,7 @@ def test_the_first_request_and_then_only_what_changed(checkout, server):
     for fact in (str(checkout.dir / "a/b"), time.strftime("%Y-%m-%d"), "trunk, with no uncommitted"):
         assert fact in context
     assert context.index("MINE") < context.index("ROOT") < context.index("MIDDLE")
-    assert "SHADOWED" not in context and "AWAY" not in context
+    assert context.count("ROOT") == 1 and "AWAY" not in context
 
     checkout.run("run", "-c", "two", folder="a/b")
     assert len(server.requests[1].messages) == 5
@@ -221,3 +222,115 @@ def test_git_state_is_bounded(checkout, monkeypatch):
     assert "No commits yet on trunk" in state and "and 80 more" in state
     monkeypatch.setenv("PATH", "")
     assert environment.git_state(checkout.dir) == ""
+
+
+def test_instructions_and_skills_with_a_stray_byte_are_sent_with_a_warning(checkout, server):
+    checkout.write({"AGENTS.md": b"Don\x92t push.\n", ".agents/skills/a/SKILL.md": b"Caf\xe9 orders\n"})
+    server.script(say("Ok."))
+    err = checkout.run("run", "go").err
+    assert "Don\ufffdt push." in server.requests[0].text and "Caf\ufffd orders" in server.requests[0].text
+    assert "AGENTS.md has bytes that are not UTF-8" in err and "SKILL.md has bytes" in err
+
+
+def test_the_files_that_people_already_have_are_each_sent_once(checkout, server):
+    own = {".claude/CLAUDE.md": "W01 @~/notes/mine.md", "notes/mine.md": "W02", ".claude/rules/a.md": "W03"}
+    write(checkout.home.dir, own | {".codex/AGENTS.md": "W04"})
+    shared = "# Style\nW05, and see @docs/rules.md.\n\n# Tests\nW06"
+    checkout.write(
+        {
+            "AGENTS.md": f"{shared}\n`@docs/no.md` a@docs/no.md @someone\n```\n@docs/no.md\n```",
+            "docs/rules.md": "W07 @more\\ rules.txt @../AGENTS.md",
+            "docs/more rules.txt": "W08",
+            "docs/no.md": "NEVER",
+            "docs/AGENTS.md": "NEVER",
+            "CLAUDE.md": "@AGENTS.md\n# Style\nW05, and see @docs/rules.md.\n\n# Also\nW09",
+            ".claude/CLAUDE.md": "\ufeffW10\r\n",
+            ".claude/rules/deep/er.md": "---\ndescription: NEVER\n---\nW11",
+            "CLAUDE.local.md": "W12 @missing.md",
+            "a/AGENTS.override.md": "W13",
+            "a/AGENTS.md": "NEVER",
+        }
+    )
+    (checkout.dir / "a/CLAUDE.md").symlink_to("AGENTS.md")
+    (checkout.dir / ".claude/rules/loop").symlink_to(".")
+    for _ in range(2):
+        assert checkout.run("run", "--thread", "t", "go", folder="a").err == ""
+    text = server.requests[1].text
+    assert [text.count(f"W{number:02}") for number in range(1, 14)] == [1] * 13 and "NEVER" not in text
+    assert text.index("W11") < text.index("W12") < text.index("W13") and len(server.requests[1].messages) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("../private.md", "outside the project"),
+        ("~/private.md", "outside the project"),
+        (".env", "may hold keys"),
+        (".git/description", "may hold keys"),
+        ("denied/notes.md", "deny rule"),
+        ("link.md", "outside the project"),
+    ],
+)
+def test_imports_that_are_not_followed(in_process, name, problem):
+    names = ("../private.md", ".env", ".git/description", "denied/notes.md")
+    in_process.write(dict.fromkeys(names, "SECRET") | {"AGENTS.md": f"See @{name}"})
+    (in_process.dir / "link.md").symlink_to("../private.md")
+    text, warnings = read(in_process, deny=["read(denied/**)"])
+    assert "See" in text and "SECRET" not in text and problem in warnings
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        '\n  - "lib/**"  # ours\n  - "src/**/*.{ts,tsx}"',
+        " lib/**, src/**/*.{ts,tsx}",
+        """ ["lib/**", '*.tsx']""",
+        " **/*.tsx",
+        " src",
+    ],
+)
+def test_the_scope_of_a_rule_as_people_write_it(in_process, paths):
+    in_process.write({".claude/rules/web.md": f"---\npaths:{paths}\n---\nSCOPED"})
+    assert read(in_process, also=["docs/a.md"]) == ("", "")
+    assert "SCOPED" in read(in_process, also=["src/app/a.tsx"])[0]
+
+
+def test_a_scoped_rule_comes_with_the_first_file_that_it_covers_and_stays(checkout, server):
+    rule = "---\npaths: ['*.ts']\n---\nSCOPED"
+    checkout.write({"web/.claude/rules/ts.md": rule, "web/a.py": "", "web/a.ts": "", "web/b.ts": ""})
+    server.script(*(call("read_file", path=f"web/{name}") for name in ("a.py", "a.ts", "b.ts")), say("Ok."))
+    checkout.run("run", "go")
+    checkout.run("run", "-c", "more")
+    assert [each.text.count("SCOPED") for each in server.requests] == [0, 0, 1, 1, 1]
+    assert "no longer apply" not in server.requests[-1].text
+
+
+def test_a_session_says_what_fills_the_window_and_which_files_were_left_out(in_process, server):
+    scoped = "---\npaths: src/**\n---\nSCOPED"
+    in_process.write(
+        {
+            "AGENTS.md": "Rule.\n" * 600,
+            "CLAUDE.md": "@AGENTS.md",
+            ".claude/rules/a.md": scoped,
+            "src/a": "x " * 4000,
+        }
+    )
+    server.script(call("read_file", path="src/a"), say("Ok."))
+    seen = []
+
+    async def talk(session, ask):
+        seen.append(await session.context_usage())
+        await ask("go")
+        seen.append(await session.context_usage())
+
+    converse(in_process, talk, context_tokens=50_000)
+    before, after = ({each.path.name: each for each in usage.files} for usage in seen)
+    assert before["AGENTS.md"].tokens > 900 and "adds nothing" in before["CLAUDE.md"].note
+    assert "waits for a call on src/**" in before["a.md"].note and after["a.md"].tokens
+    assert (
+        "tool results" not in seen[0].parts
+        and seen[1].parts["tool results"] > 2_000
+        and seen[1].limit == 50_000
+    )
+    assert len(server.requests) == 2
+    assert seen[1].total == pytest.approx(len(json.dumps(server.requests[1].body)) / 4, rel=0.15)

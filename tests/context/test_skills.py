@@ -7,6 +7,7 @@ from agentcli.context.skills import find_skills, invoked
 from agentcli.workspace.workspace import Workspace
 
 from support.project import write
+from support.sandbox import needs_bubblewrap
 from support.server import call, say
 from support.terminal import Chat
 
@@ -18,6 +19,11 @@ FIX = (
 def find(checkout, folder=""):
     warnings = []
     return find_skills(ProjectFiles(Workspace.at(checkout.dir / folder), [], warnings.append)), warnings
+
+
+def prompt(text, skills):
+    skill, typed = invoked(text, skills)
+    return skill.instructions(typed)
 
 
 def test_the_model_loads_a_skill_which_grants_nothing(checkout, server):
@@ -48,7 +54,7 @@ def test_a_skill_at_the_start_of_a_prompt(checkout, server):
 
 def test_skills_in_chat(checkout, server):
     with Chat(checkout.home, before="cd checkout; ") as chat:
-        chat.exchange("/skills", "There are no skills")
+        chat.exchange("/skills", "/review [BASE]")
         checkout.write({".agents/skills/fix/SKILL.md": FIX, ".agents/skills/help/SKILL.md": "Not ours."})
         chat.exchange("/skills", "Fix an issue. (project)")
         chat.exchange("/help", "/compact")
@@ -65,9 +71,13 @@ def test_the_listing(checkout):
         {".claude/skills/fix/SKILL.md": "Shadowed.", ".agents/skills/group/own/SKILL.md": "Mine."},
     )
     listed = checkout.run("skills", "--jsonl", folder="a").chunks
-    assert [(each["name"], each["scope"], each["description"]) for each in listed] == [
+    assert [(each["name"], each["scope"], each["description"]) for each in listed[:2]] == [
         ("fix", "project", "Fix an issue."),
         ("own", "user", "Mine."),
+    ]
+    assert [(each["name"], each["scope"]) for each in listed[2:]] == [
+        ("review", "built-in"),
+        ("init", "built-in"),
     ]
     assert "~/.agents/skills/group/own" in checkout.run("skills").out
 
@@ -138,7 +148,79 @@ def test_arguments(in_process):
         }
     )
     skills, _ = find(in_process)
-    assert invoked(r"/fix \1 $ARGUMENTS", skills).startswith(r"BODY: fix \1 $ARGUMENTS now.")
-    assert invoked("/fix\n\nonly piped", skills).startswith("BODY: fix only piped now.")
-    assert invoked("/plain more", skills).endswith("\n\nmore")
+    assert prompt(r"/fix \1 $ARGUMENTS", skills).startswith(r"BODY: fix \1 $ARGUMENTS now.")
+    assert prompt("/fix\n\nonly piped", skills).startswith("BODY: fix only piped now.")
+    assert prompt("/plain more", skills).endswith("\n\nmore")
     assert [invoked(text, skills) for text in ("/hidden", "/fix/file", " /fix", "/fixes")] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("body", "typed", "expected"),
+    [
+        ("Move $ARGUMENTS[0] to $ARGUMENTS[1].", 'a "b c"', "Move a to b c."),
+        ("Move $0 to $1.", "a $0", "Move a to $0."),
+        ("Move $1 to $2.", "a it's", "Move a to it's."),
+        ("Only $ARGUMENTS[1]$ARGUMENTS[5].", "a b", "Only b.\n\na b"),
+        ("It costs $1.50 or $10: $ARGUMENTS", r"a\b", r"It costs $1.50 or $10: a\b"),
+    ],
+)
+def test_numbered_arguments(in_process, body, typed, expected):
+    in_process.write({".claude/commands/do.md": body})
+    assert prompt(f"/do {typed}", find(in_process)[0]) == expected
+
+
+def test_command_files_are_skills_that_run_nothing(checkout, server):
+    ship = "---\nallowed-tools: Bash(touch:*)\nargument-hint: [a] [b]\n---\nShip $ARGUMENTS[1]: !`touch ran`"
+    script = "Use `awk '{print $1}'` on $ARGUMENTS"
+    checkout.write({".claude/commands/git/ship.md": ship, ".claude/skills/cut/SKILL.md": script})
+    write(checkout.home.dir, {".claude/commands/mine.md": "MINE", ".codex/prompts/old.md": "OLD $1"})
+    for typed in ("/git:ship a b", "/ship a b", "/mine", "/old x", "/cut x"):
+        checkout.run("run", typed)
+    long, short, mine, old, cut = (each.last for each in server.requests)
+    assert long == short and long.startswith("Ship b:") and "has not been run" in long
+    assert (mine, old) == ("MINE", "OLD x") and cut.startswith("Use `awk '{print $1}'` on x")
+    assert "- git:ship: " in server.requests[0].text and not (checkout.dir / "ran").exists()
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--auto"], marks=needs_bubblewrap)])
+def test_a_linked_folder_of_home_skills_is_listed_and_its_files_are_read(checkout, server, flags):
+    home = checkout.home.dir
+    write(home, {"kit/pdf/SKILL.md": "See forms.md", "kit/pdf/forms.md": "FORMS", "kit/diary": "NEVER"})
+    (home / ".claude/skills").mkdir(parents=True)
+    (home / ".claude/skills/kit").symlink_to(home / "kit")
+    (home / "kit/pdf/out").symlink_to("../diary")
+    folder = "~/.claude/skills/kit/pdf"
+    reads = [call("read_file", path=f"{folder}/{name}") for name in ("forms.md", "out")]
+    server.script(*reads, call("shell", command="cat ~/kit/pdf/forms.md ~/kit/pdf/out"), say("Ok."))
+    checkout.run("run", *flags, "go", code=4)
+    forms, _, command = server.requests[-1].tool_results
+    assert (
+        "- pdf: See" in server.requests[0].text
+        and "FORMS" in forms
+        and "NEVER" not in server.requests[-1].text
+    )
+    assert ("FORMS" in command) == bool(flags)
+
+
+def test_many_skills_all_keep_part_of_their_description_with_a_warning(checkout, server):
+    skill = "---\ndescription: {}\n---\nText."
+    checkout.write(
+        {f".agents/skills/s{n}/SKILL.md": skill.format(f"About {n}. " + "x" * 300) for n in range(181)}
+    )
+    assert "descriptions of 181 skills exceed 16,000 characters" in checkout.run("run", "go").err
+    text = server.requests[0].text
+    assert all(f"- s{n}: About {n}. " in text for n in range(181)) and len(text) < 22_000
+
+
+@pytest.mark.parametrize("typed", ["go", "/long"])
+def test_a_skill_outlives_the_summaries_of_its_turn(checkout, server, typed):
+    body = "Step.\n" * 500 + "LAST STEP"
+    checkout.write({".agents/skills/long/SKILL.md": body, "big": "word " * 2500})
+    steps = iter(
+        [*([call("skill", name="long")] if typed == "go" else []), *[call("read_file", path="big")] * 5]
+    )
+    server.script(
+        lambda request: say("Short.") if "Summarise this" in request.text else next(steps, say("Ok."))
+    )
+    assert checkout.run("run", "--context-tokens", "8000", typed).err.count("summarised") > 1
+    assert server.requests[-1].text.count("LAST STEP") == 1
