@@ -17,13 +17,16 @@ from agentcli.jobs.job import Job
 from agentcli.jobs.output import Output
 from agentcli.jobs.stopping import cannot_stop, tree_of
 from agentcli.jobs.store import JobStore
-from agentcli.workspace.processes import Leader, runs_in_bubblewrap
-from agentcli.workspace.workspace import Workspace
+from agentcli.workspace.processes import Leader
+from agentcli.workspace.sandbox.entering import Entrance
+from agentcli.workspace.sandbox.hints import blocked_hosts
+from agentcli.workspace.workspace import Workspace, start_process
 
 _READ_SIZE = 1 << 16
 _MAX_OUTCOME = 64 << 20
 _STRAGGLERS = 0.25  # seconds in which what a command left behind may exit, before that becomes a job
 _LEFTOVER_POLL = 1
+_HOLDER_KILLED = Outcome("failed", error="the process that held its sandbox was killed")
 
 
 class Attempt:
@@ -45,10 +48,12 @@ class Attempt:
         self._report: bytearray | None = None  # the JSON of the outcome that one of our modules sends
         self._forced_outcome: Outcome | None = None
         self._check_at: float | None = None  # when to look again at what the process left running
+        self._entrance: Entrance | None = None
         try:
             self._process = self._spawn()
         except (OSError, ValueError):
             self.output.close()
+            self._leave_sandbox()
             raise
         self.pipes = [pipe for pipe in (self._process.stdout, self._process.stderr) if pipe]
         self.open_pipes = set(self.pipes)  # something may still write to these
@@ -64,14 +69,24 @@ class Attempt:
         if launch.reports:
             context = {**job.call_context(), **(job.delegation or {})}
             text = json.dumps({"request": text, "context": context, "folder": str(self._folder)})
-        workspace = Workspace(Path(job.cwd), frozenset(launch.withheld))
+        workspace = Workspace(Path(job.cwd), frozenset(launch.withheld), variables=launch.variables)
+        argv, environment, kept = launch.command, workspace.environment(job.id) | variables, list[int]()
+        if launch.view:
+            entrance = self._entrance = Entrance(launch.view, workspace.directory, argv, environment)
+            argv, environment, kept = entrance.argv, entrance.environment, entrance.descriptors
         # A file, unlike a pipe, cannot block us on a process that never reads its input.
         with open(open_private(self._folder / "stdin", os.O_RDWR | os.O_TRUNC), "r+b") as stdin:
             os.unlink(self._folder / "stdin")
             stdin.write(encode(text))
             stdin.seek(0)
             stderr = subprocess.STDOUT if launch.merges_output else subprocess.PIPE
-            return workspace.start(launch.argv, job.id, (stdin, subprocess.PIPE, stderr), variables)
+            return start_process(
+                argv, workspace.directory, environment, (stdin, subprocess.PIPE, stderr), kept
+            )
+
+    def _leave_sandbox(self) -> None:
+        if self._entrance:
+            self._entrance.close()
 
     @property
     def due(self) -> float | None:
@@ -116,6 +131,9 @@ class Attempt:
         code = self._process.poll()
         if self.must_stop:
             return self.survivors is not None
+        if self._entrance and self._entrance.lease.is_lost():
+            self.stop(_HOLDER_KILLED)  # the next command gets new overlays, which these must not share
+            return False
         if code is None:
             return False
         self.deadline, now = None, time.monotonic()
@@ -136,7 +154,9 @@ class Attempt:
         """Tells whether something holds its output or, as after `server >log &`, is in a shell line's group."""
         if self.must_stop or self.job.left_by or self.job.is_agent:
             return False
-        if self._launch.merges_output and not (self.open_pipes or runs_in_bubblewrap(self._launch.argv)):
+        # A sandbox keeps the output open for as long as any process is inside.
+        is_confined = self._entrance and self._entrance.is_confined
+        if self._launch.merges_output and not (self.open_pipes or is_confined):
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, 0)
                 return self._tree.is_alive()  # the group may hold only zombies
@@ -154,10 +174,16 @@ class Attempt:
         self._drain()
         self.output.close()
         outcome = self._outcome()
+        if hosts := self._entrance and self._entrance.lease.refused_hosts():
+            outcome = self._with_note(outcome, blocked_hosts(hosts))
         if self._has_leftovers():
             with suppress(OSError):  # with no room for a job, nobody can read their output
                 self._become(self.job.for_leftovers())
-                return self._with_leftover_note(outcome), self.job
+                note = (
+                    f"[It left processes running. They are now job {self.job.id}, which logs their output.]"
+                )
+                return self._with_note(outcome, note), self.job
+        self._leave_sandbox()
         return outcome, None
 
     def _become(self, job: Job) -> None:
@@ -167,8 +193,7 @@ class Attempt:
         self.job, self.output = job, Output(self._store, job)
         self._printed = self._stdout = Excerpt()
 
-    def _with_leftover_note(self, outcome: Outcome) -> Outcome:
-        note = f"[It left processes running. They are now job {self.job.id}, which logs their output.]"
+    def _with_note(self, outcome: Outcome, note: str) -> Outcome:
         if outcome.error:
             return replace(outcome, error=f"{outcome.error}\n{note}")
         if outcome.status == "completed" and not self._launch.reports:

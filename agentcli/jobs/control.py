@@ -10,6 +10,7 @@ from itertools import count
 from agentcli.core.errors import StorageError, ToolError, UsageError, explain, unknown
 from agentcli.core.files import LOCK_TIMEOUT, try_lock
 from agentcli.core.launch import Outcome, field_values
+from agentcli.core.messages import open_calls
 from agentcli.core.plain_text import plain
 from agentcli.core.questions import Answer
 from agentcli.jobs.job import Job
@@ -17,6 +18,7 @@ from agentcli.jobs.output_reader import modified_at, read_at
 from agentcli.jobs.runner import Runners
 from agentcli.jobs.stopping import CANNOT_STOP, cannot_stop, stop_processes
 from agentcli.jobs.store import JobStore
+from agentcli.threads.store import ThreadStore
 
 _POLL = 0.1
 _DAY = 86400
@@ -86,6 +88,7 @@ class JobControl:
         Raises `ToolError` if something could not be stopped. The request then stands.
         """
         jobs = [self._reload(job) for job in jobs]
+        self.store.refuse_older_work(jobs)
         ended = [job for job in jobs if job.ended and job.launch]
         active = {job.id for job in jobs if not job.ended}
         for job in jobs:
@@ -118,7 +121,7 @@ class JobControl:
                     f"job {job.id}: its supervisor (pid {job.supervisor_pid}) has not confirmed the stop "
                     f"in {_CANCEL_TIMEOUT}s, so this command takes over"
                 )
-            stopped = {job.id: job for job in await self.runners.local.take_over(unstopped)}
+            stopped = {job.id: job for job in await self.runners.local.force_cancel(unstopped)}
             jobs = [stopped.get(job.id) or self._reload(job) for job in jobs]
         if timeouts := [job.runner["heartbeat_timeout"] for job in jobs if job.active and job.runner]:
             jobs = await self.wait(jobs, max(timeouts) + _REMOTE_CANCEL_TIMEOUT)
@@ -156,18 +159,27 @@ class JobControl:
     async def prune(self, older_than: float) -> list[Job]:
         """Removes ended jobs that their threads have answered, and what dead processes left behind."""
         jobs = await self.current(self.store.load_all(self.store.ids()))
-        owed = {job.id for job in self.store.outstanding()}
-        # A foreground call's result is about to be read if its supervisor is still there.
+        pending = {job.id for job in self.store.outstanding()}
         foreground = [job for job in jobs if self.store.flagged(job.id, "foreground")]
-        owed |= {job.id for job in foreground if self.store.is_alive(job.supervisor)}
+        pending |= {job.id for job in foreground if self._is_still_wanted(job)}
         cutoff = time.time() - older_than
-        done = [job for job in jobs if job.ended and job.id not in owed and (job.completed_at or 0) <= cutoff]
+        done = [
+            job for job in jobs if job.ended and job.id not in pending and (job.completed_at or 0) <= cutoff
+        ]
         for job in done:
             self.store.remove(job.id)
         for ledger in self.store.root.glob("budgets/*") if len(done) == len(jobs) else ():
             if ledger.stat().st_mtime < time.time() - _DAY:  # a newer one's run may be between two sub-agents
                 ledger.unlink(missing_ok=True)
         return done
+
+    def _is_still_wanted(self, job: Job) -> bool:
+        """A foreground call's result is about to be read, or waits for the thread's next turn after a kill."""
+        if self.store.is_alive(job.supervisor):
+            return True
+        threads = ThreadStore(self.store.root)
+        thread = threads.at(threads.path(job.thread_id))
+        return bool(thread and any(call.id == job.call_id for call in open_calls(thread.messages())))
 
     def _makes_progress(self, job: Job) -> bool:
         if not job.is_lost:

@@ -7,21 +7,21 @@ from typing import Any, Literal, Self, cast, get_args
 
 from agentcli.core.launch import CallContext, Delegation, Launch, Outcome, field_values
 from agentcli.core.messages import Json, check_fields, check_times, new_id, timestamp
-from agentcli.core.questions import Question
-from agentcli.core.values import value
+from agentcli.core.questions import ID_PREFIX, Question
 
 Status = Literal["pending", "running", "suspended", "completed", "failed", "cancelled"]
 
-FORMAT = 2
+# Format 2 added the stored keys from `due_at` on, and format 3 added `variables` and `view` to `launch`.
+FORMAT = 3
 
 _MAX_BACKOFF = 30
 # The keys of job.json. Each is the field of the same name, except for `context` and those in `_STORED_AS`.
 _STORED_KEYS = """id thread_id agent_id run_id call_id tool_name args launch cwd has_events timeout max_retries pools
     later_pools queues wake_on waited_for depth parent_id runner origin created_at status admitted rejected note
-    supervisor supervisor_pid pid worker attempt resumes started_at completed_at result error question answer usage"""
-_ADDED_IN_FORMAT_2 = ["due_at", "files", "details", "is_check", "leader", "left_by", "is_lost"]
+    supervisor supervisor_pid pid worker attempt resumes started_at completed_at result error question answer usage
+    due_at files details is_check leader left_by is_lost"""
 _STORED_AS = {"later_pools": "promotion_pools", "queues": "may_queue"}
-_FIELDS = {key: _STORED_AS.get(key, key) for key in ["format", *_STORED_KEYS.split(), *_ADDED_IN_FORMAT_2]}
+_FIELDS = {key: _STORED_AS.get(key, key) for key in ["format", *_STORED_KEYS.split()]}
 # What listings and delivery rely on, and so what is checked when a job is read.
 _TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(["id", "thread_id", "agent_id", "call_id", "tool_name", "cwd", "supervisor"], str),
@@ -37,7 +37,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 _LEADER = {"pid": int, "started": (int, float), "boot": str}
 
 
-@dataclass(slots=True, kw_only=True, init=False, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False)
 class JobSpec:
     """What to run, and for whom."""
 
@@ -67,13 +67,11 @@ class JobSpec:
     origin: Json = field(default_factory=dict)  # the run's config and flags, for a later `attach`
 
 
-@value(kw_only=True)
+@dataclass(kw_only=True)
 class Job(JobSpec):
     """A `JobSpec` with its current state."""
 
-    # A job keeps its format. An older agentcli that runs on across an upgrade starts today's supervisor, and
-    # must be able to read what that writes.
-    format: int = FORMAT
+    format: int = FORMAT  # in which it was read; it is always written in the present one
     id: str = field(default_factory=new_id)
     created_at: float = field(default_factory=time.time)
     status: Status = "pending"
@@ -129,8 +127,7 @@ class Job(JobSpec):
         return self.attempt <= self.max_retries and not self.rejected
 
     def dump(self) -> Json:
-        left_out = _ADDED_IN_FORMAT_2 if self.format == 1 else ()
-        data = {key: getattr(self, name) for key, name in _FIELDS.items() if key not in left_out}
+        data = {key: getattr(self, name) for key, name in _FIELDS.items()} | {"format": FORMAT}
         context = {"requestContext": self.request_context, **(self.delegation or {})}
         return data | {"launch": self.launch and field_values(self.launch), "context": context}
 
@@ -172,14 +169,15 @@ class Job(JobSpec):
         """Makes the job of the processes that this one left running. Like a server, it has no slot or timeout."""
         job = self.again()
         job.pools, job.timeout, job.max_retries, job.waited_for, job.is_check = {}, None, 0, False, False
-        job.format, job.left_by, job.leader, job.has_events = self.format, self.id, self.leader, False
+        job.left_by, job.leader, job.has_events = self.id, self.leader, False
         job.supervisor, job.supervisor_pid = self.supervisor, self.supervisor_pid
         job.status, job.admitted, job.attempt, job.started_at = "running", True, 1, time.time()
         return job
 
     def open_question(self) -> Question:
         assert self.question
-        return replace(Question(**self.question), task_id=self.id)
+        question_id = f"{ID_PREFIX}{self.id}-{self.resumes}"
+        return replace(Question(**self.question), task_id=self.id, question_id=question_id)
 
     def conclude(self, outcome: Outcome) -> None:
         self.status, self.result, self.error = outcome.status, outcome.result, outcome.error

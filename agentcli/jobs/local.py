@@ -58,9 +58,9 @@ class LocalRunner:
         threading.Thread(target=self._supervisor.wait, daemon=True).start()  # leaves no zombie
 
     async def start(self, job: Job) -> None:
-        self._hand_over(job)
+        self._submit(job)
 
-    def _hand_over(self, job: Job) -> None:
+    def _submit(self, job: Job) -> None:
         self.prepare()
         assert self._supervisor and self._supervisor.stdin
         job.supervisor, job.supervisor_pid = self._name, self._supervisor.pid
@@ -88,7 +88,7 @@ class LocalRunner:
                 )
 
     def retry_lost(self, jobs: Sequence[Job]) -> None:
-        """Runs the lost ones again. Only a run that is owed their results does this, never a command that looks."""
+        """Runs the lost ones again. Only a run that waits for their results does this, never a command that looks."""
         if not (job_ids := [job.id for job in jobs if job.is_lost]):
             return
         with self._store.exclusive():
@@ -100,7 +100,7 @@ class LocalRunner:
                     )
                 job.may_queue = True
                 try:
-                    self._hand_over(job)
+                    self._submit(job)
                 except OSError as error:
                     job.fail(f"{_LOST}, and another could not start: {explain(error)}")
                     self._store.publish(job)
@@ -127,7 +127,6 @@ class LocalRunner:
             job.conclude(Outcome("cancelled"))
         elif may_run_again and not self._store.flagged(job.id, "foreground"):
             job.status, job.pid, job.is_lost, job.note = "pending", None, True, _AWAITS_RETRY
-            job.format = FORMAT
         else:
             job.fail(f"{_LOST}\n{self._last_words(job.supervisor)}".strip())
 
@@ -142,7 +141,7 @@ class LocalRunner:
         wakeup.notify(self._store.root, job.supervisor, job.id)
         pid = job.supervisor_pid
         if job.is_lost:
-            await self.take_over([job])
+            await self.force_cancel([job])
         elif job.launch and pid and self._store.is_alive(job.supervisor) and processes.is_suspended(pid):
             self._store.report_once(
                 f"the supervisor (pid {pid}) was suspended, and has been continued to stop the job"
@@ -150,11 +149,11 @@ class LocalRunner:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGCONT)
 
-    async def take_over(self, jobs: Sequence[Job]) -> list[Job]:
+    async def force_cancel(self, jobs: Sequence[Job]) -> list[Job]:
         """Cancels flagged jobs in their supervisor's place, and returns them. If it comes back, it accepts that."""
-        return await asyncio.to_thread(self._take_over, [job.id for job in jobs])
+        return await asyncio.to_thread(self._force_cancel, [job.id for job in jobs])
 
-    def _take_over(self, job_ids: list[str]) -> list[Job]:
+    def _force_cancel(self, job_ids: list[str]) -> list[Job]:
         with self._store.exclusive():
             survivors = stop_processes(
                 [job for job in self._store.load_all(job_ids) if job.active], grace=0.7

@@ -82,7 +82,7 @@ class OutputMatcher:
         self._sent_at = now
         with suppress(OSError):  # on a full disk the lines wait for the next flush
             inbox = self._store.inbox(self._job.thread_id)
-            if self._store.flagged(self._job.id, "foreground") or self._last_key in inbox.owed():
+            if self._store.flagged(self._job.id, "foreground") or self._last_key in inbox.pending():
                 return  # nobody can read an entry yet, or the last one is still unread
             more = [f"[and {self._dropped:,} more matching lines]"] if self._dropped else []
             self._last_key = inbox.add_match(self._job.id, "\n".join(self._lines + more))

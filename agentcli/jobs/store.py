@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from agentcli.core import wakeup
-from agentcli.core.errors import StorageError
+from agentcli.core.errors import StorageError, UsageError
 from agentcli.core.files import (
     file_name,
     is_locked,
@@ -67,8 +67,17 @@ class JobStore:
         jobs = self.load_all(job_id for inbox in inboxes for job_id in inbox.job_ids())
         return [job for job in jobs if not self._discard_if_orphaned(job)]
 
+    def refuse_older_work(self, jobs: Iterable[Job]) -> None:
+        """Raises `UsageError` if an earlier version's supervisor still runs one of some jobs."""
+        for job in jobs:
+            if job.format < FORMAT and job.active and job.launch and self.is_alive(job.supervisor):
+                raise UsageError(
+                    f"job {job.id} ({job.tool_name}) of thread {job.thread_id!r} is still run by the agentcli that you "
+                    f"had before upgrading, so nothing was done. Let it end, or end it with: kill {job.supervisor_pid}"
+                )
+
     def require_readable(self, thread_id: str | None = None) -> None:
-        """Raises `StorageError` if a result is owed whose job cannot be read, and which `outstanding` leaves out."""
+        """Raises `StorageError` if a pending result's job cannot be read, so that `outstanding` leaves it out."""
         for inbox in [self.inbox(thread_id)] if thread_id else Inbox.all(self.root):
             for job_id in inbox.job_ids():
                 self.load(job_id)
@@ -85,6 +94,12 @@ class JobStore:
 
     def all(self) -> list[Job]:
         return self.load_all(job_id for job_id in self.ids() if not self.flagged(job_id, "foreground"))
+
+    def orphaned_commands(self, thread_id: str) -> list[Job]:
+        """Returns a thread's foreground commands whose supervisor has died before they ended."""
+        jobs = self.load_all(job_id for job_id in self.ids() if self.flagged(job_id, "foreground"))
+        running = (job for job in jobs if job.thread_id == thread_id and job.active and job.launch)
+        return [job for job in running if not self.is_alive(job.supervisor)]
 
     def load_all(self, job_ids: Iterable[str]) -> list[Job]:
         """Returns the jobs, oldest first. One that cannot be read is reported and left out."""
@@ -170,7 +185,7 @@ class JobStore:
         return (self.folder(job_id) / flag).exists()
 
     def move_to_background(self, job: Job) -> None:
-        """Turns a foreground call into a job whose result the thread is owed."""
+        """Turns a foreground call into a job whose result will be delivered to the thread."""
         self.inbox(job.thread_id).expect_result(job.id)
         self.unflag(job.id, "foreground")
 

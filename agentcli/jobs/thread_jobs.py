@@ -104,7 +104,7 @@ class ThreadJobs:
         self.in_process.pop(job.id, None)
 
     def remove(self, job: Job, *, keep_folder: bool = False) -> None:
-        """Removes every trace of a call that owes the thread nothing."""
+        """Removes every trace of a call that has nothing to deliver."""
         self.forget(job)
         self.inbox.discard([job.id])
         if not keep_folder:

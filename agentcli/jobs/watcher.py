@@ -20,7 +20,7 @@ from agentcli.jobs.store import JobStore
 _POLL = 0.5  # wake-ups come through a FIFO; polling covers a missed one, and finds a dead supervisor
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(eq=False)
 class _Followed:
     """A job, with what has been read and reported of it."""
 
@@ -49,8 +49,13 @@ class JobWatcher:
 
     @property
     def jobs(self) -> list[Job]:
-        """The background jobs whose results the thread is still owed."""
+        """The background jobs whose results are still pending."""
         return [followed.job for followed in self._followed.values() if followed.in_background]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every call has ended, in the foreground too."""
+        return all(followed.job.ended for followed in self._followed.values())
 
     def listen(self) -> None:
         """Starts listening for wake-ups, unless it already does."""
@@ -80,12 +85,12 @@ class JobWatcher:
     async def sync_with_inbox(self) -> None:
         """Follows the jobs that other processes started, and forgets those that they delivered."""
         self.inbox_changed = False
-        owed = set(self._store.inbox(self._thread_id).owed())
+        pending = set(self._store.inbox(self._thread_id).pending())
         for job in self.jobs:
-            if job.id not in owed:
+            if job.id not in pending:
                 self._update(job.id)
                 self.forget(job.id)
-        found = self._store.load_all(owed - self._followed.keys())
+        found = self._store.load_all(pending - self._followed.keys())
         for job in found:
             self.follow(job)
             followed = self._followed[job.id]

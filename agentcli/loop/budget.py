@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from agentcli.config.file import Config
 from agentcli.config.providers import ProviderConfig
@@ -19,17 +19,9 @@ from agentcli.core.errors import UsageError
 from agentcli.core.files import open_private
 from agentcli.core.launch import Delegation, SharedBudget
 from agentcli.core.messages import Usage, new_id
+from agentcli.threads.state import SavedBudget, Spent
 
 Number = TypeVar("Number", int, float)
-
-
-class Spent(NamedTuple):
-    turns: int = 0
-    tokens: int = 0
-    cost: float = 0
-
-    def plus(self, more: "Spent") -> "Spent":
-        return Spent(self.turns + more.turns, self.tokens + more.tokens, round(self.cost + more.cost, 10))
 
 
 def require_prices(
@@ -61,14 +53,6 @@ def _with_their_sub_agents(names: list[str], config: Config) -> list[AgentConfig
     return [config.agents[name] for name in found]
 
 
-class BudgetState(NamedTuple):
-    """What a run that goes on in another session has used so far."""
-
-    spent: Spent
-    ledger: Path | None
-    deadline: float
-
-
 class Budget:
     def __init__(
         self, settings: Settings, inherited: SharedBudget, root: Path, providers: Mapping[str, ProviderConfig]
@@ -90,13 +74,13 @@ class Budget:
         self.deadline = min(time.time() + self._settings.timeout, self._inherited.get("deadline") or inf)
 
     def count_turn(self) -> None:
-        self._spend(Spent(turns=1))
+        self._spend(Spent(turns=int(self._inherited.get("countsTurns", True))))
 
     def charge(self, usage: Usage, model: str | None) -> None:
         """Counts a request. A remote sub-agent names no model, and is taken to use its caller's."""
         self._last_model = model or self._last_model
         has_cost_limit = self._max_cost or self._settings.max_cost
-        self._spend(Spent(0, usage.total_tokens, self._cost_of(usage) if has_cost_limit else 0))
+        self._spend(Spent(tokens=usage.total_tokens, cost=self._cost_of(usage) if has_cost_limit else 0))
 
     def share(self, *, with_deadline: bool) -> SharedBudget:
         """Returns what a sub-agent needs in order to stay within the same limits."""
@@ -113,14 +97,21 @@ class Budget:
             spent=(spent.turns, spent.tokens),
         )
 
-    def hand_over(self) -> BudgetState:
-        """Returns the state, and leaves the ledger for whoever takes it over to remove."""
-        state, self._ledger = BudgetState(self._spent, self._ledger, self.deadline), None
-        return state
+    def snapshot(self) -> SavedBudget:
+        return SavedBudget(
+            spent=self._spent,
+            spent_by_all=self._spent_by_all(),
+            ledger=self._ledger.name if self._ledger else None,
+            deadline=self.deadline if self.deadline < inf else None,
+        )
 
-    def take_over(self, state: BudgetState) -> None:
-        self._spent, self._ledger, self.deadline = state
-        self._inherited = SharedBudget(deadline=state.deadline)
+    def restore(self, saved: SavedBudget) -> None:
+        """Goes on from what a run has used. Its deadline also binds every later run of this budget."""
+        self._spent, self.deadline = saved.spent, min(self.deadline, saved.deadline or inf)
+        self._inherited = SharedBudget(deadline=saved.deadline)
+        self._ledger = self._root / "budgets" / saved.ledger if saved.ledger else None
+        if self._ledger and not self._ledger.exists():  # it was removed, as no sub-agent was left
+            self._record(saved.spent_by_all)
 
     def turn_limit(self) -> str | None:
         """Says why no further turn may start, or returns None if one may."""
@@ -159,7 +150,9 @@ class Budget:
             if self._ledger:
                 total = Spent()
                 for turns, tokens, *cost in map(bytes.split, self._ledger.read_bytes().splitlines()):
-                    total = total.plus(Spent(int(turns), int(tokens), *map(float, cost)))
+                    total = total.plus(
+                        Spent(turns=int(turns), tokens=int(tokens), cost=sum(map(float, cost)))
+                    )
                 return total
         return self._spent
 

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from agentcli.core.messages import Message
 from agentcli.tools.tool import Tool
 
-READERS = ("read_file", "grep", "glob")
+READERS = ("read_file", "grep", "glob", "explore")
 
 Answering = asyncio.Task[Message | None]
 
 
 class CallOrder:
     def __init__(self) -> None:
+        # The calls that were meant to finish in this step and did not, each with the job that is the cause.
+        self.unfinished: dict[str, str] = {}
         self._last_change: list[Answering] = []
         self._reads: list[Answering] = []  # since that change
 

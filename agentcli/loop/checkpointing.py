@@ -1,18 +1,24 @@
 """When a run records the files of its workspace: before and after each call that can change them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import os
+import re
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentcli.core.concurrency import in_thread
 from agentcli.core.events import Emit, Notice
 from agentcli.core.files import file_name
 from agentcli.core.messages import Json, Message
+from agentcli.jobs.job import Job
 from agentcli.threads.store import ThreadStore
 from agentcli.threads.thread import Thread
 from agentcli.tools.tool import Tool
+from agentcli.workspace.dependencies import holds_dependencies, is_cache
 from agentcli.workspace.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -21,6 +27,8 @@ if TYPE_CHECKING:
 # Looking at a large folder takes a while, so there calls that follow each other closely share one checkpoint.
 _LARGE_FOLDER = 5000
 _SHARED_WITHIN = 0.2
+_WORD = re.compile(r"""'([^'\n]*)'|"([^"\n]*)"|([^\s'"<>|;&()=`]+)""")
+_MAX_WORDS = 200
 
 
 class Checkpointer:
@@ -46,33 +54,86 @@ class Checkpointer:
         finally:
             await self._end()
             await self._catch_up()
+            if self._recorder and self._recorder.checkpoints.state.ignored:
+                await in_thread(self._recorder.release)
+
+    async def why_unsaved(self, tool: Tool, args: Json, *, is_next: bool) -> str | None:
+        """Says why a file tool's change could not be taken back. If the call `is_next`, its checkpoint is tried now."""
+        path = tool.changed_path(args)
+        if not (path and os.path.isfile(path) and self._is_recorded(tool) and self._is_real(path)):
+            return None
+        async with self._lock:
+            recorder = await self._open()
+            if not recorder or (
+                recorder.checkpoints.is_worktree and path.is_relative_to(recorder.checkpoints.top)
+            ):
+                return None  # the checkout has the user's version
+            if (why := recorder.why_unsaved(path)) or not is_next:
+                return why
+            await self._begin(recorder, tool, args)
+            return recorder.failure
 
     @asynccontextmanager
-    async def call(self, tool: Tool, args: Json) -> AsyncIterator[None]:
-        """Surrounds an approved call, until it has ended or has become a job. A sub-agent records its own."""
-        if not (self._thread and _may_change_files(tool) and self._workspace.directory.is_dir()):
-            yield
-            return
-        path = tool.changed_path(args)
-        async with self._lock:
-            if (recorder := await self._open()) and not recorder.covers(tool.name, path):
-                self._watching = self._watching or asyncio.create_task(self._watch(recorder))
-                await in_thread(partial(recorder.begin, self._thread.id, tool.name, path))
-            self._running += 1
-        try:
-            yield
-        finally:
-            self._running -= 1
-            self._idle_since = asyncio.get_running_loop().time()
-            if recorder and recorder.checkpoints.snapshots.file_count < _LARGE_FOLDER:
-                await self._end()
+    async def call(self, tool: Tool, args: Json) -> AsyncIterator[Callable[[Job], None]]:
+        """Surrounds an approved call, until it has ended or has become a job. A sub-agent records its own.
 
-    async def _watch(self, recorder: "ChangeRecorder") -> None:
-        """Keeps up the heartbeat while calls run, and ends the checkpoint when no call has come for a moment."""
+        It gives a function that is to be told the call's job.
+        """
+        jobs: list[Job] = []
+        path, number = tool.changed_path(args), None
+        if not self._is_recorded(tool) or (path and not self._is_real(path)):
+            yield jobs.append
+            return
+        async with self._lock:
+            recorder = await self._open()
+            unsaved = recorder and path and recorder.why_unsaved(path)
+            if recorder and not unsaved:
+                await self._begin(recorder, tool, args)
+                number = recorder.start_call(
+                    str(path.relative_to(recorder.checkpoints.top)) if path else None
+                )
+            self._running += number is not None
+        try:
+            yield jobs.append
+        finally:
+            if recorder and number is not None:
+                recorder.finish_call(number, jobs[0] if jobs else None)
+                self._running -= 1
+                self._idle_since = asyncio.get_running_loop().time()
+                if recorder.checkpoints.snapshots.file_count < _LARGE_FOLDER:
+                    await self._end()
+            elif recorder and path and unsaved and not (jobs and jobs[0].status == "failed"):
+                await in_thread(partial(recorder.note_unsaved, path, unsaved))
+
+    def _is_recorded(self, tool: Tool) -> bool:
+        if self._workspace.sandbox and self._workspace.sandbox.is_read_only:
+            return False
+        return bool(self._thread) and _may_change_files(tool) and self._workspace.directory.is_dir()
+
+    def _is_real(self, path: Path) -> bool:
+        """Tells a file of the user's from one in the sandbox's own home, /tmp or overlays."""
+        if self._thread and path.is_relative_to(self._thread.root.resolve() / "sandbox"):
+            return False
+        with suppress(OSError):  # the call will fail in the same way, and say why
+            return self._workspace.locate(path) == path
+        return False
+
+    async def _begin(self, recorder: "ChangeRecorder", tool: Tool, args: Json) -> None:
+        assert self._thread
+        top, path = recorder.checkpoints.top, tool.changed_path(args)
+        named = [str(path.relative_to(top))] if path else _paths_in(args, self._workspace.directory, top)
+        if recorder.checkpoints.state.is_too_large and not path:
+            return
+        if not recorder.covers(tool.name, named):
+            self._watching = self._watching or asyncio.create_task(self._watch())
+            await in_thread(partial(recorder.begin, self._thread.id, tool.name, named))
+        self._idle_since = asyncio.get_running_loop().time()
+
+    async def _watch(self) -> None:
+        """Ends the checkpoint when no call has come for a moment."""
         now = asyncio.get_running_loop().time
         while self._running or self._lock.locked() or now() < self._idle_since + _SHARED_WITHIN:
-            recorder.beat()
-            await asyncio.sleep(recorder.HEARTBEAT_SECONDS)
+            await asyncio.sleep(_SHARED_WITHIN / 2)
         await self._end()
 
     async def _end(self) -> None:
@@ -108,6 +169,20 @@ class Checkpointer:
             self._warned.add(message)
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._emit, Notice("warning", message))
+
+
+def _paths_in(args: Json, directory: Path, top: Path) -> list[str]:
+    """Finds the project's files and folders that a command names, apart from dependencies and caches."""
+    text = "\n".join(value for value in args.values() if isinstance(value, str))
+    found = []
+    for word in {match[match.lastindex or 0] for match in islice(_WORD.finditer(text), _MAX_WORDS)}:
+        fixed, *pattern = re.split(r"[*?\[{]", word, maxsplit=1)
+        path = Path(os.path.normpath(directory / (os.path.dirname(fixed) if pattern else fixed)))
+        if os.path.lexists(path) and top in path.parents:
+            folders = (top / each for each in path.relative_to(top).parents[:-1])
+            if not any(holds_dependencies(each) or is_cache(each) for each in folders):
+                found.append(str(path.relative_to(top)))
+    return found
 
 
 def _may_change_files(tool: Tool) -> bool:

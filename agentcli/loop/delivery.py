@@ -8,6 +8,7 @@ A crash between any two of these leaves a claim. `recover` then reads the thread
 """
 
 import asyncio
+from collections.abc import Callable
 
 from agentcli.core.errors import StorageError
 from agentcli.core.events import Notice
@@ -18,6 +19,7 @@ from agentcli.loop import wording
 from agentcli.loop.check import check_tool
 from agentcli.loop.run_context import RunContext
 from agentcli.threads.inbox import Entry
+from agentcli.threads.notes import PendingNotes
 from agentcli.threads.sent import INBOX_KEY, SentMessage, SentMessages
 
 
@@ -33,7 +35,7 @@ class Delivery:
         self._sent = SentMessages(context.thread) if context.thread else None
 
     async def recover(self) -> None:
-        """Sorts out the claims of runs that did not finish, and learns what else the thread is owed."""
+        """Sorts out the claims of runs that did not finish, and learns what else is pending."""
         if not (self._context.thread and self._sent):
             return
         self._sent.drop_copies()
@@ -60,6 +62,10 @@ class Delivery:
 
     def waiting_messages(self) -> list[SentMessage]:
         return self._sent.waiting() if self._sent else []
+
+    def deliver_notes(self, store: Callable[[Message], object]) -> None:
+        if self._context.thread:
+            PendingNotes(self._context.thread).deliver(store)
 
     def claim_messages(self, *, opens_turn: bool) -> list[Message]:
         """Claims and returns sent messages, which the caller must store at once. A queued one opens its own turn."""
@@ -89,8 +95,12 @@ class Delivery:
             return None
         text = wording.job_results(list(reports.values()))
         for job in (report.job for report in reports.values() if report.job.is_check):
+            settings, command = (
+                self._context.settings,
+                None if job.args.get("isLanding") else job.args["command"],
+            )
             advice = wording.check_failed(
-                job.args["command"], job.args["attempt"], self._context.settings.max_checks
+                command, job.args["attempt"], settings.max_checks, lands=settings.land
             )
             text += f"\n\n{advice}"
         message = Message.user(text, JOB_RESULTS)
@@ -107,6 +117,13 @@ class Delivery:
             self._claim(Entry.of(job.id), job, message)
         else:
             self._count_usage(job)
+
+    def deliver_as_reply(self, key: str, result: Message) -> None:
+        """Claims a sent message that answered the agent's question, so that `result` delivers it."""
+        if (sent := SentMessage.of(key)) and key in self._inbox.pending():
+            self._inbox.claim(key)
+            self.unanswered.add(key)
+            result.id, result.metadata[INBOX_KEY] = sent.id, key
 
     async def settle(self, turn: list[Message]) -> None:
         """Removes the entries that are followed by a message from the model in a turn that has ended."""

@@ -3,15 +3,17 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from math import inf
 
 from agentcli.core.errors import ToolError
 from agentcli.core.events import Notice
 from agentcli.core.launch import Delegation
-from agentcli.core.messages import ToolCall, as_text
+from agentcli.core.messages import ToolCall, as_text, new_id
 from agentcli.jobs.events import JobOutput
-from agentcli.jobs.job import Job
+from agentcli.jobs.job import Job, Status
 from agentcli.loop.disposition import Disposition
 from agentcli.loop.run_context import RunContext
 from agentcli.loop.waiting import answer_suspended
@@ -23,19 +25,23 @@ _SLOW = 1  # seconds after which a call is in the way of a message
 
 class Dispatcher:
     def __init__(self, context: RunContext) -> None:
-        self.is_handing_over = False  # the run is about to be stopped, and another process takes its calls
+        self.is_pausing = False  # the run is about to be stopped, and another process takes its calls
         self._context = context
         self._jobs = context.jobs
         # The waits of foreground calls that may become jobs, each with the time from which a message moves it.
         self._movable: dict[asyncio.Timeout, float] = {}
+        self._undelivered: dict[str, Job] = {}  # foreground calls that have ended, by the call's id
 
     def prepare(self, tool: Tool) -> None:
         """Lets the supervisor start up while the arguments are checked."""
         if tool.launch and not (tool.execute or tool.policy.runner):
             self._jobs.control.runners.local.prepare()
 
-    async def run(self, tool: Tool, call: ToolCall, how: Disposition) -> Job:
-        """Returns the job as it ended or, if it goes on in the background, as it is now."""
+    async def run(self, tool: Tool, call: ToolCall, how: Disposition, foreground_id: str = "") -> Job:
+        """Returns the job as it ended or, if it goes on in the background, as it is now.
+
+        The caller must `discard` or `keep` the call's result. `recover` finds one that is kept by `foreground_id`.
+        """
         if how.mode in ("deferred", "awaited"):
             job = await self.start_in_background(self.make_job(tool, call, how))
             if not job.rejected:
@@ -44,12 +50,36 @@ class Dispatcher:
                 )
             if self._context.agent.config.jobs.backpressure == "reject":
                 raise ToolError(job.error)
-        job = self.make_job(tool, call, how)
+        job = self.make_job(tool, call, how, foreground_id)
         if job.id in self._jobs.in_process and not (self._context.may_be_job(tool) or job.max_retries):
             await self._run_directly(job)
             if job.ended:
+                self._undelivered[call.id] = job
                 return job
         return await self._run_in_foreground(job, tool, how)
+
+    def discard(self, call_id: str) -> None:
+        """Removes the folder of a foreground call whose result has been stored."""
+        if (job := self._undelivered.pop(call_id, None)) and self._jobs.store.exists(job.id):
+            self._jobs.remove(job, keep_folder=self._points_into_folder(job))
+
+    def keep(self, call_id: str) -> None:
+        """Leaves the result of a foreground call on disk for the thread's next turn, as this one was cut off."""
+        if not self._context.thread:
+            self.discard(call_id)
+        elif (job := self._undelivered.pop(call_id, None)) and not self._jobs.store.exists(job.id):
+            with suppress(OSError):
+                self._jobs.store.flag(job.id, "foreground")
+                self._jobs.store.save(job)
+
+    async def recover(self, foreground_ids: Iterable[str]) -> None:
+        """Makes jobs of the foreground calls that outlasted their run, and stops those that still run."""
+        store = self._jobs.store
+        for job in store.load_all(each for each in foreground_ids if store.flagged(each, "foreground")):
+            if job.status in ("completed", "failed", "suspended") or await self._stop(job) == "completed":
+                store.move_to_background(job)
+            elif all(each.ended for each in store.load_all([job.id])):
+                store.remove(job.id)
 
     async def adopt(self, job: Job, tool: Tool, how: Disposition) -> Job:
         """Like `run`, for a call that another process started and handed over."""
@@ -65,7 +95,7 @@ class Dispatcher:
                 wait.reschedule(0)
         return len(waits)
 
-    def make_job(self, tool: Tool, call: ToolCall, how: Disposition) -> Job:
+    def make_job(self, tool: Tool, call: ToolCall, how: Disposition, job_id: str = "") -> Job:
         context, origin = self._context, self._context.agent.origin
         directory = context.workspace.require_directory()
         launch = (
@@ -76,13 +106,14 @@ class Dispatcher:
         # On a worker, its own runner's tools run right there. A sub-agent would otherwise queue behind itself.
         runner = tool.policy.runner if tool.policy.runner != os.environ.get("AGENTCLI_WORKER") else None
         job = Job(
+            id=job_id or new_id(),
             thread_id=self._jobs.thread_id,
             agent_id=context.agent.name,
             run_id=context.run_id,
             call_id=call.id,
             tool_name=tool.name,
             args=call.args,
-            launch=None if runner else launch,
+            launch=None if runner or not launch else launch.with_network(*context.permissions.network()),
             runner={"name": runner} | context.agent.config.runners[runner].model_dump() if runner else None,
             cwd=str(directory),
             has_events=not launch or launch.reports,
@@ -110,9 +141,10 @@ class Dispatcher:
             allow=sorted(context.permissions.allowed),
             deny=context.settings.deny,
             auto=context.settings.auto,
+            plan=context.settings.plan,
             hooks={key: hook for key, hook in context.settings.hooks if hook},
             hasPythonHook=context.permissions.must_see_sub_agents_calls,
-            isPatient=context.is_patient,
+            isPatient=context.retries_through_outages,
             budget=context.budget.share(with_deadline=context.settings.until_idle or how.mode != "deferred"),
         )
 
@@ -127,7 +159,7 @@ class Dispatcher:
     async def start_in_background(self, job: Job) -> Job:
         jobs = self._jobs
         job.pools, job.may_queue = self._pools(job), self._context.agent.config.jobs.backpressure == "queue"
-        jobs.inbox.expect_result(job.id)  # first, so that no job can run without its result being owed
+        jobs.inbox.expect_result(job.id)  # first, so that no job can run without an entry for its result
         jobs.watcher.follow(job)
         try:
             await jobs.start(job)
@@ -168,33 +200,37 @@ class Dispatcher:
         jobs.store.flag(job.id, "foreground")
         job.promotion_pools = self._pools(job) if job.launch else {}
         jobs.watcher.follow(job)
-        goes_on = False
+        goes_on = has_result = False
         try:
             if job.status != "suspended":
                 await jobs.start(job)
             job = await self._wait_for_call(job, tool, how)
             if not job.ended and not self._context.thread:
                 raise ToolError("it suspended itself, and a run without memory cannot be resumed")
-            goes_on = not job.ended
+            goes_on, has_result = not job.ended, job.ended
         except asyncio.CancelledError:
-            goes_on = self.is_handing_over and job.id not in jobs.in_process
-            if not goes_on:
-                await self._stop(job)
+            goes_on = self.is_pausing and job.id not in jobs.in_process
+            has_result = not goes_on and await self._stop(job) in ("completed", "failed")
             raise
         finally:
             if goes_on:
                 jobs.store.move_to_background(job)
                 jobs.watcher.move_to_background(job.id)
+            elif has_result:
+                jobs.forget(job)
+                self._undelivered[job.call_id] = job
             else:
-                jobs.remove(job, keep_folder=self._points_into_folder(job))
+                jobs.remove(job)
         return job
 
-    async def _stop(self, job: Job) -> None:
+    async def _stop(self, job: Job) -> Status | None:
+        """Returns how the job ended, as it may have done so by itself. That is None if it was never stored."""
         try:
-            await asyncio.wait_for(self._jobs.control.cancel([job]), _STOP_TIMEOUT)
+            [job] = await asyncio.wait_for(self._jobs.control.cancel([job]), _STOP_TIMEOUT)
         except (ToolError, TimeoutError) as error:
             problem = str(error) or f"it has not ended in {_STOP_TIMEOUT}s. The request stands"
             self._context.emit(Notice("warning", f"{job.tool_name} may still be running: {problem}"))
+        return job.status if self._jobs.store.exists(job.id) else None
 
     async def _wait_for_call(self, job: Job, tool: Tool, how: Disposition) -> Job:
         """Waits for a foreground call, and answers its questions, until it ends or should become a job."""

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from typing import Protocol
 
-from agentcli.context.conversation import Conversation
 from agentcli.core.errors import StorageError
 from agentcli.core.events import CallProgress, Emit, Notice, PartKind, PartProgress, SourceFound, StepStarted
 from agentcli.core.messages import Json, Message, Reasoning, Text, ToolCall, new_id
@@ -26,8 +26,16 @@ from agentcli.providers.model import (
 _DRAFT_INTERVAL = 0.5
 
 
+class AnswerStore(Protocol):
+    """Where an answer is stored, such as a `Conversation`."""
+
+    def add(self, *messages: Message) -> None: ...
+
+    def add_draft(self, message: Message, text: str) -> None: ...
+
+
 class Step:
-    def __init__(self, model: Model, conversation: Conversation, emit: Emit) -> None:
+    def __init__(self, model: Model, conversation: AnswerStore, emit: Emit) -> None:
         self.message = Message("assistant", [], model=model.name)
         self._conversation = conversation
         self._emit = emit

@@ -19,7 +19,7 @@ _OPENING_FENCE = re.compile(r"\s*```\w*\s*")
 _EVERY_DELTA_UP_TO = 2_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class OutputSchema:
     json_schema: Json
     adapter: TypeAdapter[Any] | None = None  # of a Python type, whose own validators count too

@@ -12,6 +12,8 @@ from agentcli.core.questions import Question
 from agentcli.loop import wording
 from agentcli.loop.calls import ToolCalls
 from agentcli.loop.delivery import Delivery
+from agentcli.loop.outages import Outage
+from agentcli.loop.repeats import RepeatedFailures
 from agentcli.loop.run_context import RunContext
 from agentcli.loop.step import Step
 from agentcli.providers.model import Request
@@ -22,7 +24,7 @@ _CUT_SHORT = {
 }
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(eq=False)
 class Turn:
     """Takes a turn's steps, and collects what they produce."""
 
@@ -33,11 +35,12 @@ class Turn:
     instructions: str
     messages: list[Message]  # those that opened it, then all that it adds
     steering: list[Message]  # given by our own caller while it runs, and taken before its next step
-    earlier_steps: int | None = None  # set if another process began it and handed it over
+    earlier_steps: int | None = None  # set if another process began it
     answers: list[Message] = field(default_factory=list)  # one for each step
     objects: list[Any] = field(default_factory=list)  # its structured answer, if it has a valid one
     open_calls: list[ToolCall] = field(default_factory=list)  # these wait for somebody else's answer
     incomplete: str | None = None  # the limit that stopped it
+    _repeats: RepeatedFailures = field(default_factory=RepeatedFailures)
     _repairs: int = 0
     _extra_steps: int = 0  # beyond `max_steps`
     _was_empty: bool = False
@@ -58,8 +61,6 @@ class Turn:
         """Runs the calls that an earlier turn left open, and then takes steps until the answer or a limit."""
         context, choice = self.context, self.context.settings.tool_choice
         context.emit(TurnStarted(context.agent.name, new_id()))
-        if self.earlier_steps is None:
-            context.budget.count_turn()
         await self._run_calls(resumed)
         while not (self.open_calls or await self._is_at_limit()):
             # Only a prompt's first step may be forced to call a tool, or the turn could never end.
@@ -71,12 +72,12 @@ class Turn:
 
     async def _is_at_limit(self) -> bool:
         context, max_steps = self.context, self.context.settings.max_steps
-        self.incomplete = context.budget.token_limit()
+        self.incomplete = context.budget.token_limit() or self._repeats.limit
         if not self.incomplete and self.steps >= max_steps + self._extra_steps:
             offer = f"The answer is unfinished after {self.steps} steps. Go on for {max_steps} more?"
             question = Question(kind="confirm", id="", tool_name="", preview=offer)
             if (
-                context.frontend.mode == "chat"
+                context.frontend.offers_more_steps
                 and (answer := await context.asker.ask(question))
                 and answer.approved
             ):
@@ -90,23 +91,27 @@ class Turn:
     async def _step(self, tool_choice: str) -> bool:
         """Makes one request and runs its calls. Returns whether another step must follow."""
         self._take_messages()
-        answer = await self._ask_model(tool_choice)
-        self.context.asker.unstarted = {call.id for call in answer.calls}
-        self.incomplete = _CUT_SHORT.get(answer.finish or "")
+        answer = await self._ask_through_outages(tool_choice)
+        counted = max(self.steps - self._extra_steps, 0)
+        await self.context.progress.save_step(counted, (call.id for call in answer.calls))
+        goes_on = self.conversation.is_full
+        self.incomplete = None if goes_on else _CUT_SHORT.get(answer.finish or "")
         await self._run_calls(answer.calls)
-        problems = [] if answer.calls or self.incomplete else self._check_schema(answer)
+        problems = [] if answer.calls or goes_on or self.incomplete else self._check_schema(answer)
         if self.context.settings.save_per_step and self.context.thread:
             await asyncio.to_thread(self.context.thread.sync)
         self.context.emit(Finished("step-finish", answer, answer.text, answer.usage or Usage()))
         if problems:
             self._ask_for_repair(problems)
-        return bool(answer.calls or problems) or self._asks_again(answer)
+        return bool(answer.calls or goes_on or problems) or self._asks_again(answer)
 
     def _take_messages(self) -> None:
+        self.delivery.deliver_notes(self._add)
         messages = [*self.steering, *self.delivery.claim_messages(opens_turn=False)]
         self._add(*messages)
         self.steering.clear()
         for message in messages:
+            self._repeats.reset()
             self.context.emit(MessageReceived(message))
 
     def _is_message_waiting(self) -> bool:
@@ -128,6 +133,26 @@ class Turn:
         self._add(Message.user(wording.EMPTY_ANSWER, "note"))
         return True
 
+    async def _ask_through_outages(self, tool_choice: str) -> Message:
+        outage = Outage(self.context)
+        while True:
+            if await outage.wait():
+                self._take_messages()
+            try:
+                return await self._ask_model(tool_choice)
+            except ProviderError as error:
+                if (
+                    self.steps >= self.context.settings.max_steps + self._extra_steps
+                    and self.answers[-1].parts
+                ):
+                    raise
+                if not await outage.plan_retry(error):
+                    raise
+            if self.answers[-1].parts:  # it broke off, and what came is in the thread
+                self._add(Message.user(wording.INTERRUPTED_TURN, "note"))
+            else:
+                self.messages.remove(self.answers.pop())
+
     async def _ask_model(self, tool_choice: str) -> Message:
         context, agent, settings = self.context, self.context.agent, self.context.settings
         emit: Emit = agent.schema.with_partial_objects(context.emit) if agent.schema else context.emit
@@ -141,14 +166,19 @@ class Turn:
             tools=self.calls.tools.specs(),
             tool_choice=tool_choice,
             max_retries=settings.max_retries,
-            is_patient=context.is_patient,
+            retries_through_outages=context.retries_through_outages,
             web_search=settings.web_search,
             joins_deltas=context.frontend.joins_deltas and not context.processors,
             schema=agent.schema.json_schema if agent.schema else None,
             headers=settings.headers,
             provider_options=settings.provider_options,
         )
-        events = self.conversation.stream(request)
+
+        def take_messages() -> None:
+            self._take_messages()
+            self.messages.sort(key=lambda each: each is step.message)  # the answer still comes last
+
+        events = self.conversation.stream(request, take_messages)
         answer = await step.run(context.processors.answer(events) if context.processors else events)
         context.budget.charge(answer.usage or Usage(), answer.model)
         if answer.finish == "error":
@@ -160,6 +190,8 @@ class Turn:
             self.messages += (results := await self.calls.answer(calls, self._is_message_waiting))
             answered = {result.id for message in results for result in message.results}
             self.open_calls = [call for call in calls if call.id not in answered]
+            if not self.open_calls and (note := self._repeats.count(calls, results)):
+                self._add(Message.user(note, "note"))
 
     def _check_schema(self, answer: Message) -> list[str]:
         """Returns what must be repaired. An answer need not fit while a follow-up turn is still to come."""

@@ -17,8 +17,9 @@ def verdict(
 ) -> Ending:
     """Judges a run. What needs a person comes first, then limits, the schema, and failed jobs."""
     watcher = context.jobs.watcher
-    if open_calls and context.thread and (asked := context.asker.paused.questions):
-        return "needs-input", waiting_for_answer(context.thread.id, asked[0].question)
+    asked = context.progress.state.open_questions if open_calls else []
+    if asked and context.thread:
+        return "needs-input", "\n".join(waiting_for_answer(context.thread.id, each) for each in asked)
     if open_calls:
         calls = ", ".join(
             f"{call.name} {to_json(call.args)[:200]} (toolCallId {call.id})" for call in open_calls
@@ -36,7 +37,7 @@ def verdict(
     ]
     needs += [
         f"{name} was refused because nobody could approve it; pass {context.permissions.how_to_allow(name)}"
-        for name in sorted(context.permissions.refused_for_want_of_a_user)
+        for name in sorted(context.permissions.denied_unattended)
     ]
     if needs:
         return "needs-input", "\n".join(needs)
@@ -51,9 +52,14 @@ def verdict(
 
 
 def waiting_for_answer(thread_id: str, question: Question) -> str:
-    """Says what a thread asks, and how to answer it."""
-    thread = f"--thread {quote(thread_id)}"
-    return f"{question.summary}\nAnswer with `agentcli approve {thread}` or `agentcli deny {thread}`."
+    """Says all that a thread asks, and how to answer it."""
+    return f"{question.in_full}\n{how_to_answer(thread_id, question)}"
+
+
+def how_to_answer(thread_id: str, question: Question) -> str:
+    if question.wants_message:
+        return f"Answer with `agentcli send --thread {quote(thread_id)} TEXT`."
+    return f"Answer with `agentcli approve {question.question_id}` or `agentcli deny {question.question_id}`."
 
 
 def verdict_on_jobs(tasks: Iterable[Json], *, fail_on_job_error: bool) -> Ending:

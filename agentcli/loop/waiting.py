@@ -54,6 +54,8 @@ async def wait_for_inbox(
             return "ready"
         if job := next((job for job in watcher.jobs if jobs.has_new_question(job)), None):
             is_answered = await answer_suspended(context, job, may_ask=context.frontend.answers_jobs)
+            if not is_answered:
+                context.asker.announce(job.open_question())
             if not is_answered and context.asker.on_waiting:
                 context.asker.on_waiting(job.open_question())
             idle_since = time.monotonic()
@@ -75,6 +77,8 @@ async def wait_for_inbox(
             if watcher.last_event == last_event:
                 return "idle-timeout"
         elif not interrupted():
+            if context.frontend.place and not any(map(_is_at_work, watcher.jobs)):
+                context.frontend.place.give_up()
             await watcher.next_change(min(expiry, heartbeat_at + _HEARTBEAT) - now)
     return "interrupted"
 
@@ -97,8 +101,11 @@ async def answer_suspended(context: RunContext, job: Job, *, may_ask: bool) -> b
         moving_on.cancel()
         await asyncio.wait([asking, moving_on])
     if asking.cancelled():
-        await context.asker.drop_job_question(job.open_question())
-        return bool(moving_on.result())
+        await context.asker.drop(job.open_question())
+        now = moving_on.result()
+        is_approved = now.resumes > job.resumes and bool(now.answer and now.answer["approved"])
+        context.asker.announce_answer(job.open_question(), approved=is_approved)
+        return True
     if answer := asking.result():
         await jobs.answer_if_suspended(job, answer)
     return answer is not None
@@ -112,7 +119,7 @@ async def _has_word_from_outside(context: RunContext, ignored: Set[str], *, must
             await jobs.answer_if_suspended(job, answer)
     if any(each.wakes or not must_wake for each in _messages(context, ignored)):
         return True
-    return any(each.answer and each.key not in ignored for each in context.asker.paused.questions)
+    return any(each.answer and each.key not in ignored for each in context.progress.state.questions)
 
 
 def _messages(context: RunContext, ignored: Set[str]) -> list[SentMessage]:
@@ -126,6 +133,10 @@ def _has_job_to_wait_for(context: RunContext) -> bool:
         (job.active and job.waited_for) or (waits_for_answers and job.status == "suspended")
         for job in context.jobs.watcher.jobs
     )
+
+
+def _is_at_work(job: Job) -> bool:
+    return job.active and job.waited_for and not job.due_at
 
 
 async def _let_burst_pass(watcher: JobWatcher) -> None:

@@ -1,4 +1,4 @@
-"""What a thread is owed, as one file for each entry.
+"""What is pending for a thread, as one file for each entry.
 
 An entry's file is named by its key until a run is about to write it into the thread. It is then renamed to
 `KEY.claimed`, and removed once the model has answered. Only the thread says what was delivered: a claim tells the
@@ -49,7 +49,7 @@ class Inbox:
 
     @classmethod
     def all(cls, root: Path) -> list[Self]:
-        """Returns the inbox of every thread that is owed something."""
+        """Returns the inbox of every thread that has something pending."""
         paths = (root / "inbox" / name for name in names_in(root / "inbox"))
         return [cls(path) for path in paths if path.is_dir()]
 
@@ -67,7 +67,7 @@ class Inbox:
     def read(self, key: str) -> str:
         return (self.path / key).read_bytes().decode(errors="replace")
 
-    def owed(self) -> list[str]:
+    def pending(self) -> list[str]:
         """Returns the keys that no run has claimed."""
         return [entry.key for entry in self.entries() if not entry.claimed]
 

@@ -36,7 +36,7 @@ class Passage(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SearchScope:
     """The threads and passages that a search covers."""
 

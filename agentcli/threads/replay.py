@@ -1,11 +1,10 @@
 """Turns a thread's records into its current messages and details."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentcli.core.messages import JOB_RESULTS, Json, Message, Text
-from agentcli.core.values import value
 from agentcli.threads.records import damaged
 from agentcli.threads.validation import load_message
 
@@ -71,7 +70,7 @@ def as_title(text: str, length: int = _TITLE_LENGTH) -> str:
     return line if len(line) <= length else f"{line[: length - 1].rstrip()}…"
 
 
-@value()
+@dataclass
 class Details:
     """A thread's title and metadata, merged from its `details` records."""
 

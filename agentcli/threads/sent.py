@@ -7,7 +7,8 @@ from agentcli.core import wakeup
 from agentcli.core.messages import Json, Message
 from agentcli.threads import records, state_files
 from agentcli.threads.inbox import MESSAGE_PREFIX, Inbox
-from agentcli.threads.presence import attendants
+from agentcli.threads.leases import lease_holders
+from agentcli.threads.state_files import Approvals
 from agentcli.threads.thread import Thread
 from agentcli.threads.validation import load_message
 
@@ -21,7 +22,7 @@ class SentMessage(NamedTuple):
     id: str  # of the message
     is_queued: bool  # it waits for the end of the turn in progress
     wakes: bool  # it may start a run
-    holder: str = ""  # the presence id of the run whose prompt it is; others take it only if that run is gone
+    holder: str = ""  # the lease id of the run whose prompt it is; others take it only if that run is gone
 
     @classmethod
     def of(cls, key: str) -> Self | None:
@@ -52,12 +53,13 @@ class SentMessages:
 
     def add(
         self, message: Message, *, queue: bool = False, wake: bool = True, approvals: Json | None = None
-    ) -> None:
-        """Stores a message, and tells the runs that wait. `approvals` are for a run that it starts."""
+    ) -> str:
+        """Stores a message, tells the runs that wait, and returns its key. `approvals` are for a run that it starts."""
         key = SentMessage(time.time_ns(), message.id, queue, wake).key
         data = {"message": message.dump(), "approvals": approvals or {}}
         state_files.write_durably(self._inbox.path / key, data)
         wakeup.notify(self._thread.root, self._thread.id, key)
+        return key
 
     def hold(self, message: Message, holder: str) -> None:
         """Stores a copy of a prompt that its run cannot put into the thread yet, in case that run is killed."""
@@ -67,7 +69,7 @@ class SentMessages:
     def drop_copies(self, holder: str | None = None) -> None:
         """Removes the held prompts that have reached the thread, and those of `holder`."""
         held = [sent for sent in self.waiting(with_claimed=True) if sent.holder]
-        unclaimed = self._inbox.owed() if held else []
+        unclaimed = self._inbox.pending() if held else []
         for sent in held:
             if sent.key in unclaimed and (sent.holder == holder or self.was_stored(sent.id)):
                 self._inbox.discard([sent.key])
@@ -76,7 +78,10 @@ class SentMessages:
         return state_files.read(self._inbox.path / sent.key, lambda data: load_message(data["message"]))
 
     def approvals(self, sent: SentMessage) -> Json:
-        return state_files.read(self._inbox.path / sent.key, state_files.checked_approvals) or {}
+        stored = state_files.read(
+            self._inbox.path / sent.key, lambda data: Approvals.model_validate(data["approvals"])
+        )
+        return stored.model_dump(exclude_unset=True) if stored else {}
 
     def set_aside(self, sent: SentMessage) -> str:
         """Moves a damaged entry out of the inbox, and returns its new path."""
@@ -97,5 +102,5 @@ class SentMessages:
     def _is_held(self, sent: SentMessage) -> bool:
         thread = self._thread
         return bool(sent.holder) and any(
-            each.id == sent.holder for each in attendants(thread.root, thread.id)
+            each.id == sent.holder for each in lease_holders(thread.root, thread.id)
         )

@@ -7,11 +7,13 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agentcli.core.errors import StorageError
 from agentcli.core.files import file_name, read_versioned, try_lock, with_fix, write_private
-from agentcli.core.messages import Json, check_fields
+from agentcli.core.messages import Json
 
 FORMAT = 2
 _LOCK_POLL = 0.005
@@ -19,33 +21,48 @@ _LOCK_TIMEOUT = 20
 _Value = TypeVar("_Value")
 
 Purpose = Literal["paused", "send", "wake"]
+Time = Annotated[float, Field(ge=0, lt=1e11)]
+
+
+class Record(BaseModel):
+    """The content of such a file, or a part of it."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+class Approvals(Record):
+    """What a run may do unasked."""
+
+    allow: list[str] = []
+    auto: bool = False
 
 
 def path_in(root: Path, folder: str, thread_id: str) -> Path:
     return root / folder / f"{file_name(thread_id)}.json"
 
 
-def read(path: Path, build: Callable[[Json], _Value]) -> _Value | None:
+def lock_path(root: Path, thread_id: str, purpose: Purpose) -> Path:
+    return root / "locks" / f"{file_name(thread_id)}.{purpose}"
+
+
+def read(path: Path, build: Callable[[Json], _Value], newest: int = FORMAT) -> _Value | None:
     """Builds a value from a file. Returns None if there is no such file."""
     try:
-        data = read_versioned(path, FORMAT)
+        data = read_versioned(path, newest)
         return build(data)
     except FileNotFoundError:
         return None
     except (IsADirectoryError, PermissionError) as error:
         raise StorageError(f"{path}: {with_fix(error, path).strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise StorageError(f"{path} is damaged ({cause}); delete it to go on without it") from None
+        raise StorageError(f"{path} is damaged ({_cause(error)}); delete it to go on without it") from None
 
 
-def checked_approvals(data: Json) -> Json:
-    """Returns the `approvals` of a file. Raises `TypeError` if they are damaged."""
-    approvals = {"allow": [], "auto": False} | data["approvals"]
-    check_fields(approvals, {"allow": list, "auto": bool})
-    if not all(isinstance(rule, str) for rule in approvals["allow"]):
-        raise TypeError("allow should be a list of rules")
-    return dict(data["approvals"])
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
 
 def encoded(data: Json) -> bytes:
@@ -71,7 +88,7 @@ def write_durably(path: Path, data: Json | None) -> None:
 @asynccontextmanager
 async def locked(root: Path, thread_id: str, purpose: Purpose) -> AsyncIterator[None]:
     """Holds one of a thread's short-lived locks. Unlike the thread's own lock, they are free during a turn."""
-    path, deadline = root / "locks" / f"{file_name(thread_id)}.{purpose}", time.monotonic() + _LOCK_TIMEOUT
+    path, deadline = lock_path(root, thread_id, purpose), time.monotonic() + _LOCK_TIMEOUT
     while True:
         if (lock := try_lock(path)) is not None:
             if os.fstat(lock).st_nlink:  # else its last holder removed it between our open and our lock

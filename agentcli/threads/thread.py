@@ -56,9 +56,6 @@ class Thread:
         self.id = thread_id
         self.resource = resource
         self.parent = parent
-        self.own_ids: set[str] | None = (
-            None  # if set, the ids of the messages that this object adds are put here
-        )
         self._descriptor: int | None = None
 
     @property
@@ -111,8 +108,6 @@ class Thread:
 
     def add(self, *messages: Message) -> None:
         self.append(*map(as_record, messages))
-        if self.own_ids is not None:
-            self.own_ids.update(message.id for message in messages)
 
     def add_draft(self, message: Message, text: str) -> None:
         """Stores more text of an answer in progress. Drafts are read as the message until it is added whole."""
@@ -123,12 +118,12 @@ class Thread:
         """Stores a `title`, `metadata` to merge, or both. A title marked `generated` never replaces another."""
         self.append({"type": "details", "createdAt": timestamp()} | details)
 
-    def undo(self, *, keep_summaries: bool = True) -> list[Message]:
-        """Removes and returns the last prompt and all that followed it. Job results and outside events stay."""
+    def undo(self, prompt_id: str | None = None, *, keep_summaries: bool = True) -> list[Message]:
+        """Removes and returns a prompt, by default the last, and all that followed. Job results and events stay."""
         entries = []
         for entry in self.entries():
             entries.append(entry)
-            if is_prompt(entry):
+            if is_prompt(entry) and prompt_id in (None, entry.id):
                 break
         else:
             return []

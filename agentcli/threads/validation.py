@@ -3,6 +3,7 @@
 from binascii import a2b_base64
 
 from agentcli.core.messages import Json, Message, check_fields
+from agentcli.core.questions import is_edit_list
 
 _FIELDS: dict[str, Json] = {
     "thread": {"format": int, "id": str, "resourceId": str, "createdAt": str, "parentId": str | None},
@@ -13,7 +14,14 @@ _FIELDS: dict[str, Json] = {
     "details": {},
     "torn": {},
 }
-_METADATA: Json = {"jobs": list, "recalled": dict, "workingMemory": dict, "through": str, "inboxKey": str}
+_METADATA: Json = {
+    "jobs": list,
+    "recalled": dict,
+    "workingMemory": dict,
+    "through": str,
+    "inboxKey": str,
+    "freshPrompt": str,
+}
 _APPROVAL: Json = {"approved": bool, "reason": str | None, "rules": list | None}
 _JOB = dict.fromkeys(["key", "status", "taskId", "toolName"], str) | {"toolCallId": str | int}
 
@@ -40,10 +48,12 @@ def load_message(record: Json) -> Message:
         if "approval" in metadata:
             check_fields(metadata, {"approval": dict})
             check_fields(metadata["approval"], _APPROVAL)
-        if "projectContext" in metadata:
-            check_fields(metadata, {"projectContext": dict})
-            check_fields(metadata["projectContext"], {"text": str, "sections": dict})
-            check_fields(sections := metadata["projectContext"]["sections"], dict.fromkeys(sections, str))
+            if not is_edit_list(metadata["approval"].get("edits", [])):
+                raise TypeError("an approval's edits should be a list of calls")
+        for key in metadata.keys() & {"projectContext", "kept"}:
+            check_fields(metadata, {key: dict})
+            check_fields(metadata[key], {"text": str, "sections": dict})
+            check_fields(sections := metadata[key]["sections"], dict.fromkeys(sections, str))
     try:
         for file in message.files:
             if file.is_text:  # the others are passed on as they are

@@ -20,7 +20,7 @@ _TURNED_OFF = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class WorkingMemoryFile:
     path: Path
 

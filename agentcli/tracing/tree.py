@@ -30,7 +30,7 @@ _USAGE = {
 }
 
 
-@dataclass(slots=True)
+@dataclass
 class _Step:
     span: Span
     calls: list[Json] = field(default_factory=list)

@@ -13,9 +13,9 @@ from agentcli.core.plain_text import plain
 from agentcli.jobs.matching import SEARCHED, OutputMatcher
 from agentcli.jobs.store import JobStore
 
-from support.home import REPOSITORY, Running, script_tool, wait_for, with_few_resources
+from support.home import REPOSITORY, Running, is_gone, script_tool, wait_for, with_few_resources
 from support.server import call, calls, say
-from support.temporal import by_tool, is_gone
+from support.temporal import by_tool
 
 SERVER = "(until [ -e gate-a ]; do sleep 0.1; done; echo SERVING; exec sleep 600)"
 
@@ -99,8 +99,8 @@ def matched(root, pattern, *pieces):
     for piece in pieces:
         time.sleep(0.31) if piece is None else matcher.feed(piece)
         matcher.flush(at_once=True)
-        texts += map(inbox.read, inbox.owed())
-        inbox.discard(inbox.owed())
+        texts += map(inbox.read, inbox.pending())
+        inbox.discard(inbox.pending())
     return "\n".join(texts)
 
 

@@ -102,7 +102,8 @@ def test_an_empty_job_file_is_named_and_the_rest_is_listed_and_delivered(home, s
 
 @pytest.fixture
 def stored(tmp_path):
-    shutil.copytree(FIXTURES / "format-2" / "jobs", tmp_path / "jobs")
+    for number in (2, 3):
+        shutil.copytree(FIXTURES / f"format-{number}" / "jobs", tmp_path / "jobs", dirs_exist_ok=True)
     return tmp_path
 
 
@@ -119,7 +120,7 @@ def stored(tmp_path):
             pytest.param(b"[" * 100_000, id="deep"),
         ),
         *({"created_at": None}, {"status": "runing"}, {"args": 1}, {"launch": {"x": 1}}, {"id": "other"}),
-        *({"format": "2"}, {"format": 3}),
+        *({"format": "2"}, {"format": 4}),
     ],
     ids=repr,
 )
@@ -147,11 +148,16 @@ def test_any_wrong_value_in_a_job_is_either_harmless_or_named(stored):
                 assert job.describe() and tree_of([job]) and all(File(**each).name for each in job.files)
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_each_format_opens_whole(number):
     """The fixtures are never regenerated: they stand for what users have on disk."""
     store = JobStore(FIXTURES / f"format-{number}")
     assert store.ids()
     for job_id in store.ids():
         data = json.loads((store.folder(job_id) / "job.json").read_bytes())
-        assert data["format"] == number and store.load(job_id).dump().items() >= data.items()
+        dumped = store.load(job_id).dump()
+        assert (
+            data.pop("format") == number
+            and (dumped["launch"] or {}).items() >= (data.pop("launch") or {}).items()
+        )
+        assert dumped.items() >= data.items()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from support.home import script_tool, wait_for
+from support.home import is_gone, script_tool, wait_for
 from support.server import call, calls, say
-from support.temporal import by_tool, gated_tool, is_gone, runs
+from support.temporal import by_tool, gated_tool, runs
 
 pytest_plugins = ["support.temporal"]
 

@@ -1,7 +1,8 @@
 """Random work under random faults: every message, answer and result is stored once, and no call runs twice.
 
 The work is prompts, sent messages, answers, timers, cancellations, attaches and chats that are hung up. The faults are
-KILL, STOP and a full disk. AGENTCLI_SOAK_ROUNDS=30 runs the long form, and AGENTCLI_SOAK_SEED gives another order.
+KILL of one process or of all at once, STOP and a full disk. AGENTCLI_SOAK_ROUNDS=30 runs the long form, and
+AGENTCLI_SOAK_SEED gives another order.
 """
 
 import contextlib
@@ -38,6 +39,7 @@ ROUND = {
     "cancel": 1,
     "attach": 2,
     "kill": 5,
+    "reboot": 1,
     "suspend": 2,
     "fill_disk": 1,
 }
@@ -107,17 +109,19 @@ class Chaos:
         for arguments in self.sends:
             home.run(*arguments)
 
+        def needs_a_run(line):
+            is_cut_off = line["state"] == "interrupted" and home.saved_state(line["threadId"])
+            return line["state"] == "unattended" or is_cut_off
+
         def is_over():
             was_quiet = not home.processes()
             for thread, line in (status := home.status()).items():
                 if line["question"]:
                     self.answers.append(self.start("approve", "--thread", thread))
                     self.answers[-1].finish()
-                elif line["state"] == "unattended":
+                elif needs_a_run(line):
                     home.run("attach", "--detach", "--thread", thread)
-            return was_quiet and not any(
-                each["question"] or each["state"] == "unattended" for each in status.values()
-            )
+            return was_quiet and not any(each["question"] or needs_a_run(each) for each in status.values())
 
         wait_for(is_over, "the end of all work", 60 + 20 * ROUNDS)
 
@@ -160,7 +164,7 @@ class Chaos:
             chat.hang_up()
 
     def answer(self):
-        asking = [thread for thread in THREADS if (self.home.data / "paused" / f"{thread}.json").exists()]
+        asking = [thread for thread in THREADS if self.home.saved_state(thread).get("questions")]
         for thread in asking:
             for verb in self.random.choice([["approve"], ["deny"], ["approve", "deny"], ["approve"] * 2]):
                 reason = [f"REASON-{next(self.numbers)}-END"] * (verb == "deny")
@@ -185,6 +189,11 @@ class Chaos:
         with contextlib.suppress(psutil.Error, IndexError):
             self.random.choice(self.home.processes("agentcli")).kill()
             self.kills += 1
+
+    def reboot(self):
+        self.home.kill_all()
+        self.kills += 1
+        self.start("attach", "--all", "--detach")
 
     def suspend(self):
         def resume():
@@ -314,7 +323,7 @@ def check_answers(commands, ran, results):
             assert f"RESULT-{name}-END" in results[name] or was_cut_off, results[name]
     # An `approve` that was killed, or could start no run, may have stored its answer without printing it.
     unsure = sum(
-        each.process.returncode not in (0, 2) and "approve" in each.process.args for each in commands
+        each.process.returncode not in (0, 2, 4) and "approve" in each.process.args for each in commands
     )
     assert len({name for name in ran if name.startswith("risky")} - dict(accepted).keys()) <= unsure
     return len(accepted)

@@ -12,9 +12,8 @@ import pytest
 
 from agentcli.workspace.processes import Leader, Tree, end_process
 
-from support.home import Running, script_tool, wait_for
+from support.home import Running, is_gone, kill, script_tool, wait_for
 from support.server import call, calls, say
-from support.temporal import is_gone
 
 SLOW = "echo $$ >> pids; exec sleep 600"
 
@@ -114,7 +113,7 @@ def test_only_a_run_retries_a_lost_job_after_stopping_it_and_says_in_whose_envir
     )
     job = start_job(home, script, "max_retries = 1", env=home.env | {"TARGET": "staging"})
     [pid] = pids(home)
-    os.kill(job["supervisor_pid"], signal.SIGKILL)
+    kill(psutil.Process(job["supervisor_pid"]))
     home.env["TARGET"] = "production"
     assert "agentcli attach" in home.run("jobs", "list").err and is_gone(pid)
     assert "pending" in home.run("jobs", "show", job["id"]).out

@@ -12,7 +12,7 @@ from datetime import datetime
 
 import pytest
 
-from support.home import script_tool, wait_for
+from support.home import is_gone, script_tool, wait_for
 from support.server import call, calls, say
 from support.temporal import (
     Cluster,
@@ -21,7 +21,6 @@ from support.temporal import (
     by_tool,
     free_port,
     gated_tool,
-    is_gone,
     require_temporal,
     runs,
 )

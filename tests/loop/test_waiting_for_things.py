@@ -51,7 +51,7 @@ def test_a_detached_run_reports_its_end_and_still_hears_its_server(home, server)
     assert home.run("attach").out == "Watching.\n"
     wait_for((home.dir / "notified").exists)
     line = home.status()["t"]
-    assert (line["state"], [job["status"] for job in line["jobs"]]) == ("done", ["running"])
+    assert (line["state"], [job["status"] for job in line["jobs"]]) == ("waiting", ["running"])
 
     home.open_gate("a")
     home.wait_for_text("t", "Saw it.")

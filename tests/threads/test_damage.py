@@ -86,7 +86,7 @@ def test_damaged_threads_are_named_and_the_rest_is_listed(home):
     assert f"{home.thread_file('typo')}: line 2 is damaged (unknown type 'mesage')" in outcome.err
     assert f"{home.thread_file('folder')}: Is a directory" in outcome.err
     assert "line 2 is damaged" in home.run("run", "--thread", "typo", "two", code=1).err
-    assert home.run("run", "-c", "two").out == "Hello.\n"
+    assert home.run("run", "-c", "--anywhere", "two").out == "Hello.\n"
 
 
 def test_only_a_header_that_a_crash_cut_short_is_overwritten(tmp_path):

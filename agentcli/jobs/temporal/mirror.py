@@ -41,7 +41,7 @@ class Cursor(NamedTuple):
     event_id: int
 
 
-@dataclass(slots=True)
+@dataclass
 class Progress:
     """The content of remote.json: how much of the history has been copied."""
 

@@ -24,7 +24,7 @@ _PIECES_PER_DOUBLING = 600
 Send = Callable[[OutputHeader, bytes, bytes], Awaitable[None]]
 
 
-@dataclass(slots=True)
+@dataclass
 class HistoryUsage:
     """How much of the history is used. Heartbeats carry it to the next attempt."""
 

@@ -27,7 +27,7 @@ _LONGEST_PAUSE = 2
 _STILL_TRYING = "; still trying"
 
 
-@dataclass(slots=True)
+@dataclass
 class _Follower:
     mirror: Mirror
     task: asyncio.Task[None] = field(init=False)

@@ -1,4 +1,4 @@
-"""Which processes attend a thread, and so will notice what is sent to it. Each holds the lock of an empty file."""
+"""Leases: which processes have a thread open, and so notice what is sent to it. Each locks an empty file."""
 
 import os
 from contextlib import suppress
@@ -11,18 +11,18 @@ from agentcli.core.messages import new_id
 FOLDER = "presence"
 
 
-class Attendant(NamedTuple):
+class LeaseHolder(NamedTuple):
     name: str  # of the thread's files
     mode: str  # its front end, such as "chat" or "detached"
     pid: int
     id: str
 
 
-class Presence:
+class ThreadLease:
     def __init__(self, root: Path, thread_id: str, mode: str) -> None:
         self.id = new_id()
         self._path = root / FOLDER / f"{file_name(thread_id)}.{mode}.{os.getpid()}.{self.id}"
-        # It is locked under a hidden name first, because `attendants` removes a file that nobody holds.
+        # It is locked under a hidden name first, because `lease_holders` removes a file that nobody holds.
         hidden = self._path.with_name(f".{self._path.name}")
         lock = try_lock(hidden)
         assert lock is not None
@@ -35,15 +35,15 @@ class Presence:
         os.close(self._lock)
 
 
-def attendants(root: Path, thread_id: str | None = None) -> list[Attendant]:
-    """Lists the live processes that attend one thread, or any."""
+def lease_holders(root: Path, thread_id: str | None = None) -> list[LeaseHolder]:
+    """Lists the live processes with a lease on one thread, or on any."""
     prefix, found = f"{file_name(thread_id)}." if thread_id else "", []
     for entry in names_in(root / FOLDER):
         if entry.startswith(prefix):
             with suppress(ValueError, OSError):
-                name, mode, pid, presence_id = entry.split(".")
+                name, mode, pid, lease_id = entry.split(".")
                 if is_locked(root / FOLDER / entry):
-                    found.append(Attendant(name, mode, int(pid), presence_id))
+                    found.append(LeaseHolder(name, mode, int(pid), lease_id))
                 else:
                     (root / FOLDER / entry).unlink()
     return found
