@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from agentcli.app.agent import Agent, tool
+    from agentcli.app.doctor import Finding, doctor
     from agentcli.app.legacy_stream import LegacyStream
     from agentcli.app.session import Session
     from agentcli.app.streams import Output, Stream
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
         UsageError,
     )
     from agentcli.core.messages import Message, ToolCall, ToolResult, Usage
-    from agentcli.core.questions import Answer, Question
+    from agentcli.core.questions import Answer, Question, UnseenQuestion
     from agentcli.tools.hook_call import HookCall
     from agentcli.tools.tool import ToolContext
 
@@ -37,6 +38,7 @@ __all__ = [
     "Chunk",
     "Conflict",
     "ContextOverflow",
+    "Finding",
     "HookCall",
     "InvalidOutput",
     "LegacyStream",
@@ -54,13 +56,15 @@ __all__ = [
     "ToolError",
     "ToolResult",
     "Tripwire",
+    "UnseenQuestion",
     "Usage",
     "UsageError",
+    "doctor",
     "tool",
 ]
 
 _MODULES = """core.errors core.messages core.chunks core.questions tools.tool tools.hook_call app.streams
-    app.agent app.threads"""
+    app.agent app.threads app.doctor"""
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""An upgrade in the middle of work: the released version starts the jobs, and today's version finishes them.
+"""Upgrades: a released version stores work, and today's version goes on with it.
 
 These tests use only the command, so they hold however the source is arranged.
 """
@@ -9,13 +9,11 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
-import psutil
 import pytest
 
 from support.home import REPOSITORY, Running, script_tool, wait_for
+from support.project import Checkout
 from support.server import call, calls, refuse, say
-
-RELEASE = "2da8221"
 
 # Each call notes in `ran` which version ran it.
 FUNCTIONS = """
@@ -37,12 +35,6 @@ def report(ctx):
     ctx.write("reporting")
     return f"RESULT-report-{{ctx.request_context['user']}}-END"
 """
-BUILD = (
-    'gate() { until [ -e "gate-$1" ]; do sleep 0.1; done; }; echo build >> ran; '
-    "gate first; echo MATCH-first; gate second; echo MATCH-second; gate build; echo RESULT-build-END"
-)
-RESULTS = ["build", "report-ada", "deploy-north", "helper-[slow]", "helper-[queued]", "helper-risky"]
-ONE_AT_A_TIME = "[jobs]\nglobal_concurrency = 1\n"
 TABLES = """
 [tools.deploy]
 function = "functions.py:deploy"
@@ -62,21 +54,23 @@ background = true
 class Release:
     """The released package, unpacked in the home."""
 
-    def __init__(self, home):
+    def __init__(self, home, commit):
         self.home = home
         self.folder = home.dir / "release"
         if not shutil.which("git"):
             pytest.skip("git is not installed")
         git = ["git", "-C", REPOSITORY]
-        if subprocess.run([*git, "cat-file", "-e", f"{RELEASE}^{{commit}}"], capture_output=True).returncode:
-            pytest.skip(f"this copy of the repository lacks commit {RELEASE}")
+        if subprocess.run([*git, "cat-file", "-e", f"{commit}^{{commit}}"], capture_output=True).returncode:
+            pytest.skip(f"this copy of the repository lacks commit {commit}")
         self.folder.mkdir()
-        archive = subprocess.check_output([*git, "archive", RELEASE, "agentcli"])
+        archive = subprocess.check_output([*git, "archive", commit, "agentcli"])
         subprocess.run(["tar", "-x"], input=archive, cwd=self.folder, check=True)
 
-    def run(self, *args, code=0):
+    def run(self, *args, code=0, **options):
         env = self.home.env | {"PYTHONPATH": str(self.folder)}
-        outcome = Running(self.home, [sys.executable, "-P", "-m", "agentcli", *args], env=env).finish()
+        outcome = Running(
+            self.home, [sys.executable, "-P", "-m", "agentcli", *args], env=env, **options
+        ).finish()
         assert outcome.code == code, outcome.err
         return outcome
 
@@ -87,7 +81,7 @@ class Release:
 
 @pytest.fixture
 def release(home):
-    return Release(home)
+    return Release(home, "2da8221")
 
 
 def delegate(prompt):
@@ -103,8 +97,6 @@ def script(home, *replies):
             return next(main, say("Noted."))
         if request.tool_results:
             return say(f"RESULT-helper-{request.last.strip()}-END")
-        if request.last == "slow":
-            wait_for((home.dir / "gate-build").exists, seconds=120)
         return call("risky") if request.last == "risky" else call("echo", text=request.last)
 
     home.server.script(reply)
@@ -119,77 +111,68 @@ def statuses(jobs):
     return {name: job["status"] for name, job in jobs.items()}
 
 
-def test_running_queued_and_suspended_jobs_survive_an_upgrade(home, server, release):
+def test_ended_and_suspended_jobs_go_on_under_the_present_installation(home, server, release):
     (home.dir / "functions.py").write_text(FUNCTIONS.format(release=str(release.folder)))
-    build = script_tool("build", BUILD, 'background = true\nwake_on = "^MATCH"')
     risky = script_tool("risky", "echo risky | tee -a ran", "approval = true")
-    home.configure(
-        TABLES + build + risky + ONE_AT_A_TIME, ["build", "deploy", "report"], 'agents = ["helper"]'
-    )
+    home.configure(TABLES + risky, ["deploy", "report"], 'agents = ["helper"]')
     script(home, calls(("deploy", {}), delegate("risky")))
     release.run("run", "--until-idle", "--thread", "t", "--title", "Before", "ask", code=4)
-    # Sub-agents have slots of their own, so it takes a slow one to keep another in the queue.
-    script(home, calls(("build", {}), delegate("slow")), calls(("report", {}), delegate("queued")))
+    script(home, call("report"))
     release.run("run", "--thread", "t", "--request-context", "user=ada", "work", code=4)
-    wait_for(lambda: any(request.last == "slow" for request in server.requests), "the slow sub-agent")
-    home.open_gate("first")
-    wait_for(lambda: list(home.data.glob("inbox/t/[!.]*-*[0-9]")), "the first match")
+    home.wait_until_quiet()
     history = release.run("threads", "show", "t", "--jsonl").chunks
     old_request = [request for request in server.requests if "HELPER" not in request.text][-1]
 
     release.upgrade()
+    for path in home.data.glob("jobs/*/job.json"):  # as if the release had been in another environment
+        path.write_text(path.read_text().replace(sys.executable, "/gone/bin/python"))
 
     jobs = named_jobs(home)
-    assert statuses(jobs) == {
-        "build": "running",
-        "slow": "running",
-        "report": "pending",
-        "queued": "pending",
-        "deploy": "suspended",
-        "risky": "suspended",
-    }
-    [supervisor] = {jobs[name]["supervisorPid"] for name in ("build", "slow", "report", "queued")}
-    assert psutil.Process(supervisor).environ()["PYTHONPATH"] == str(release.folder)
+    assert statuses(jobs) == {"report": "completed", "deploy": "suspended", "risky": "suspended"}
     [thread] = home.run("threads", "list", "--jsonl").chunks
     assert (thread["threadId"], thread["title"], thread["messages"]) == ("t", "Before", len(history))
     assert "Which region?" in home.run("jobs", "show", jobs["deploy"]["taskId"]).out
     home.run("jobs", "resume", jobs["deploy"]["taskId"], "north")
     home.run("jobs", "resume", jobs["risky"]["taskId"], "--approve")
 
-    attached = home.start("attach", "--jsonl")
-    attached.wait_for_turns(1)
-    assert "MATCH-first" in server.requests[-1].last
-    home.open_gate("second")
-    attached.wait_for_turns(2)
-    assert "MATCH-second" in server.requests[-1].last
-    # The resumed jobs wait for the slots that the old supervisor holds.
-    assert (home.dir / "ran").read_text() == "deploy old\nbuild\n"
-    home.open_gate("build")
-    outcome = attached.finish()
-
-    assert (outcome.code, outcome.end["pendingTaskIds"]) == (0, []), outcome.err
+    assert home.run("attach", "--jsonl").end["pendingTaskIds"] == []
     assert statuses(named_jobs(home)) == dict.fromkeys(jobs, "completed")
-    ran = (home.dir / "ran").read_text().splitlines()
-    assert sorted(ran) == ["build", "deploy new", "deploy old", "report new", "risky"]
-    assert [
-        [request.last for request in server.requests].count(name) for name in ("slow", "queued", "risky")
-    ] == [1, 1, 1]
-    assert {"type": "output", "text": "reporting"} in [
-        each["payload"] for each in outcome.payloads("background-task-output")
+    assert sorted((home.dir / "ran").read_text().splitlines()) == [
+        "deploy new",
+        "deploy old",
+        "report old",
+        "risky",
     ]
-    assert "nothing is outstanding" in home.run("attach").err
-
     messages = home.run("threads", "show", "t", "--jsonl").chunks
     assert len(messages) > len(history)
     for old, new in zip(history, messages, strict=False):
         assert new.items() >= old.items()
     assert server.requests[-1].messages[1 : len(old_request.messages)] == old_request.messages[1:]
     for text in (json.dumps([message["parts"] for message in messages]), server.requests[-1].text):
-        for result in RESULTS:
+        for result in ("report-ada", "deploy-north", "helper-risky"):
             assert text.count(f"RESULT-{result}-END") == 1, result
-        # Each line comes once as a match, and once more as part of the job's whole output.
-        assert (text.count("MATCH-first"), text.count("MATCH-second")) == (2, 2)
-    wait_for(lambda: not home.processes(), "every process gone")
+    home.wait_until_quiet()
+
+
+def test_work_that_is_still_running_is_named_and_left_alone(home, server, release):
+    server.script(call("job", name="a"), say("Noted."))
+    release.run("run", "--thread", "t", "go")
+    release.upgrade()
+    [job], stored = home.jobs(), home.stored()
+    for command in (
+        ["run", "--thread", "t", "more"],
+        ["attach", "--thread", "t"],
+        ["send", "--thread", "t", "more"],
+        ["stop", "--thread", "t", "--jobs"],
+        ["jobs", "cancel", job["taskId"]],
+        ["threads", "delete", "t", "--yes"],
+    ):
+        assert f"kill {job['supervisorPid']}" in home.run(*command, code=2).err
+    assert home.stored() == stored
+    home.open_gate("a")
+    home.wait_until_quiet()
+    home.run("attach")
+    assert server.requests[-1].text.count("RESULT-a-END") == 1
 
 
 def test_status_lists_the_released_versions_threads_and_send_wakes_them(home, server, release):
@@ -205,6 +188,9 @@ def test_status_lists_the_released_versions_threads_and_send_wakes_them(home, se
         release.run("run", "--detach", "--thread", name, name)
     home.wait_for_text("waiting", "Fine.")
     wait_for(lambda: len(home.processes("--detach")) == 1, "two detached runs to end")
+    home.kill_detached()
+    home.open_gate("a", "b")
+    home.wait_until_quiet()
 
     release.upgrade()
 
@@ -213,7 +199,7 @@ def test_status_lists_the_released_versions_threads_and_send_wakes_them(home, se
         "owed": "unattended",
         "failed": "failed",
         "done": "done",
-        "waiting": "waiting",
+        "waiting": "unattended",
     }
     assert "Broken." in lines["failed"]["detail"] and lines["owed"]["directory"] == str(home.dir)
     old = home.status("--all")["old"]
@@ -221,7 +207,6 @@ def test_status_lists_the_released_versions_threads_and_send_wakes_them(home, se
 
     for name in ("old", "waiting"):
         home.run("send", "--thread", name, "still there?")
-    home.open_gate("a", "b")
     home.run("attach", "--all", "--detach")
     home.wait_until_quiet()
     assert {line["state"] for line in home.status().values()} == {"done", "failed"}
@@ -230,20 +215,53 @@ def test_status_lists_the_released_versions_threads_and_send_wakes_them(home, se
 
 
 @pytest.mark.skipif(not find_spec("mcp"), reason="needs the mcp extra")
-def test_an_old_supervisor_obeys_a_cancel_and_then_starts_a_queued_mcp_call(home, server, release):
+def test_a_stored_mcp_call_can_be_run_again(home, server, release):
     command = [sys.executable, "-P", str(REPOSITORY / "tests" / "support" / "plain_mcp_server.py")]
-    mcp = f'[mcp.s]\ncommand = {json.dumps(command)}\ninclude = ["slow"]\nbackground = true\n'
-    home.configure(mcp + ONE_AT_A_TIME, ["job"], 'mcp = ["s"]')
+    mcp = (
+        f'[mcp.s]\ncommand = {json.dumps(command)}\ninclude = ["slow"]\nbackground = true\napproval = false\n'
+    )
+    home.configure(mcp, [], 'mcp = ["s"]')
     home.open_gate("a")
-    server.script(call("job", name="never"), call("s_slow", text="a"), say("Noted."))
-    release.run("run", "--thread", "t", "go")
+    server.script(call("s_slow", text="a"), say("Noted."))
+    release.run("run", "--until-idle", "--thread", "t", "go")
+    home.wait_until_quiet()
 
     release.upgrade()
 
-    jobs = named_jobs(home)
-    assert statuses(jobs) == {"job": "running", "s_slow": "pending"}
-    home.run("jobs", "cancel", jobs["job"]["taskId"])
-    tasks = home.run("attach", "--jsonl").end["tasks"]
-    assert sorted(task["status"] for task in tasks) == ["cancelled", "completed"]
-    assert server.requests[-1].text.count("RESULT-a-END") == 1
-    wait_for(lambda: not home.processes(), "every process gone")
+    home.run("jobs", "retry", home.jobs()[0]["taskId"])
+    home.run("attach")
+    assert server.requests[-1].text.count("RESULT-a-END") == 2
+
+
+@pytest.mark.skipif(not find_spec("pycurl"), reason="that release needs pycurl")
+def test_a_store_with_a_worktree_a_checkpoint_a_question_a_message_and_a_timer_goes_on(home, server):
+    release, checkout = Release(home, "1d22d23"), Checkout(home)
+    checkout.commit({"a.txt": "one\n", "b.txt": "two\n"})
+    replies = {
+        "tree": call("shell", command="echo tree >> a.txt"),
+        "place": call("write_file", path="b.txt", content="place\n"),
+        "ask": call("shell", command="echo asked >> ran"),
+        "timer": call("wake_me", after="1s", note="RING"),
+    }
+    server.script(lambda request: replies.get(request.last.rpartition("\n")[2], say("Fine.")))
+    for name, *flags in (["tree", "-y", "--worktree"], ["place", "-y"], ["timer"], ["ask", "--detach"]):
+        release.run("run", "--thread", name, *flags, name, cwd=checkout.dir)
+    release.run("send", "--thread", "place", "--no-wake", "MESSAGE")
+    home.wait_for_question("ask")
+    home.kill_all()
+
+    release.upgrade()
+
+    assert home.status()["ask"]["question"]["args"] == {"command": "echo asked >> ran"}
+    home.run("approve", "--thread", "ask")
+    home.run("attach", "--all", "--detach")
+    home.wait_until_quiet()
+    assert checkout.read("ran") == "asked\n" and {line["state"] for line in home.status().values()} == {
+        "done"
+    }
+    assert home.thread_file("place").read_text().count("MESSAGE") == 1
+    assert sum("RING" in request.last for request in server.requests) == 1
+    checkout.run("run", "--thread", "tree", "-y", "tree")
+    home.run("threads", "apply", "tree")
+    home.run("threads", "restore", "place", "--yes")
+    assert (checkout.read("a.txt"), checkout.read("b.txt")) == ("one\ntree\ntree\n", "two\n")

@@ -78,14 +78,14 @@ class Agent:
     def stream(self, messages: Any, **options: Any) -> Stream:
         """Makes one run, which starts when its stream is first used. A bad option raises `UsageError` at once."""
         session = self._session(read_options(options), "run")
-        return Stream(session, session.prepare("prompt", _prompt(messages)))
+        return Stream(session, session.run_once("prompt", _prompt(messages)))
 
     def attach(self, **options: Any) -> Stream:
-        """With no new prompt, delivers the results that a thread is owed, and waits until idle."""
+        """With no new prompt, delivers a thread's pending results, and waits until idle."""
         session = self._session(read_options({"until_idle": True} | options), "run")
         if not (session.thread and session.thread.path.exists()):
             raise UsageError('attach needs an existing thread: pass memory={"thread": ID}')
-        return Stream(session, session.prepare("attach", []))
+        return Stream(session, session.run_once("attach", []))
 
     def stream_until_idle(self, messages: Any, **options: Any) -> Stream:
         _deprecated("stream_until_idle", "stream(…, until_idle=True)")
@@ -95,25 +95,31 @@ class Agent:
         _deprecated("stream_legacy", "stream(…)")
         given, output_mode = read_legacy_options(options)
         session = self._session(given, "legacy", offers_tools=output_mode != "output")
-        return LegacyStream(session, session.prepare("prompt", _prompt(messages)), output_mode)
+        return LegacyStream(session, session.run_once("prompt", _prompt(messages)), output_mode)
 
     def _set_up(self, runtime: Runtime, name: str | None, options: Json) -> None:
         self.name = name or runtime.config.default_agent_name
-        self._table = runtime.config.agent(self.name, runtime.config_path)
+        runtime.config.agent(self.name, runtime.config_path)  # an unknown name is refused at once
         self._runtime = runtime
+        self._is_chosen = name is not None
         self._defaults = read_options(options)
 
     def _session(self, given: Options, mode: Mode, *, offers_tools: bool = True) -> Session:
         options, thread = self._defaults.overlaid(given), None
-        if options.settings.thread is not None or self._table.thread is not None:
-            thread = self._runtime.open_thread(self.name, options.settings)
-        elif options.settings.here or self._table.here:
+        wanted = self._runtime.table(self.name, options.settings, options.cwd)
+        if wanted.thread is not None:
+            thread = self._runtime.open_thread(self.name, options.settings, cwd=options.cwd)
+        elif wanted.here or wanted.anywhere:
             thread = self._runtime.open_thread(self.name, options.settings, latest=True, cwd=options.cwd)
         elif "memory" in given.settings.model_fields_set:
             raise UsageError('memory options need a thread: pass memory={"thread": ID, "options": …}')
         ask = _as_ask(options.callbacks["ask"]) if "ask" in options.callbacks else None
-        frontend = Frontend(mode, ask, answers_jobs=ask is not None, offers_tools=offers_tools)
-        return self._runtime.session(self.name, options, thread, frontend, options.cwd)
+        frontend = Frontend(
+            mode, ask, answers_jobs=ask is not None, asks_per_call=True, offers_tools=offers_tools
+        )
+        return self._runtime.session(
+            self.name, options, thread, frontend, options.cwd, is_agent_chosen=self._is_chosen
+        )
 
 
 def _prompt(messages: Any) -> list[Message]:

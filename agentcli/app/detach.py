@@ -17,23 +17,24 @@ from agentcli.core.chunks import Chunk
 from agentcli.core.concurrency import in_thread
 from agentcli.core.errors import AgentError, UsageError
 from agentcli.core.messages import Message
-from agentcli.loop.budget import BudgetState
+from agentcli.threads.state import StateFile
+from agentcli.threads.tasks import Task
 from agentcli.threads.thread import Thread
+from agentcli.tools.function import import_location
 from agentcli.workspace.processes import end_process, start_module
+from agentcli.workspace.saved_environment import restored
 
 _START_TIMEOUT = 300  # it may have to start MCP servers first
 
 
-class HandOver(NamedTuple):
-    """A detached run that goes on as a session of this process would have."""
+class SessionSnapshot(NamedTuple):
+    """A detached run with the config and options of a session of this process, which may not all be stored."""
 
     config: Config
     config_path: Path
     directory: Path
     agent: str
     options: Options
-    granted: set[str]
-    budget: BudgetState | None
 
 
 class Resumption(NamedTuple):
@@ -48,17 +49,21 @@ class DetachedSpec(NamedTuple):
     """All that the new process needs. It may hold headers, so it goes through a pipe and never to disk."""
 
     thread: Thread
-    source: HandOver | Resumption
+    source: SessionSnapshot | Resumption
     prompt: Sequence[Message] = ()
 
     async def start(self) -> list[Chunk]:
         """Returns the run's `run-start` once its prompt is stored, or all its chunks if it ended before that."""
-        handed = self.source if isinstance(self.source, HandOver) else None
+        if self.prompt:
+            StateFile(self.thread).lift_stop()
+        snapshot = self.source if isinstance(self.source, SessionSnapshot) else None
         # Functions are pickled by name, so the new process needs our import path first.
         request = {
-            "path": sys.path if handed and handed.options.python.callables() else [],
+            "path": sys.path if snapshot and snapshot.options.python.callables() else [],
             "spec": pickle.dumps(self).hex(),
         }
+        # A session that detaches has the right variables already.
+        task = None if snapshot else Task.load(self.thread)
         label = "--detach", self.thread.id  # only for people who read `ps`
         started: list[subprocess.Popen[bytes]] = []
 
@@ -67,8 +72,9 @@ class DetachedSpec(NamedTuple):
                 "agentcli.app.detached_run",
                 request,
                 *label,
-                directory=handed and str(handed.directory),
+                directory=snapshot and str(snapshot.directory),
                 stdout=subprocess.PIPE,
+                environment=restored(task.environment, task.keys, task.secrets) if task else None,
             )
             started.append(process)
             assert process.stdout
@@ -91,8 +97,6 @@ class DetachedSpec(NamedTuple):
 def require_importable(options: Options) -> None:
     """Refuses to detach without a hook, tool or processor that only this process has."""
     for function in options.python.callables():
-        from agentcli.tools.function import import_location
-
         if not import_location(function):
             raise UsageError(
                 f"cannot detach: another process cannot import {function!r}; move it to a module"

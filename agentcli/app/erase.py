@@ -6,21 +6,30 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from agentcli.app.changes import Changes
+from agentcli.app.run_log import RunLog
 from agentcli.app.stopping import forget_runs
+from agentcli.app.task_queue import refilling_places
+from agentcli.app.untaken import describe_dropped_landing
+from agentcli.app.upgrading import refuse_older_work
+from agentcli.app.worktrees import worktree_of
+from agentcli.core.concurrency import uninterrupted
 from agentcli.core.errors import StorageError, ToolError, UsageError
 from agentcli.core.messages import Message
 from agentcli.jobs.control import JobControl
 from agentcli.jobs.job import Job
 from agentcli.jobs.store import JobStore
-from agentcli.threads import prompt_history, records
+from agentcli.threads import prompt_history, records, state_files, work
+from agentcli.threads.checks import CheckMemory
 from agentcli.threads.index import Index
+from agentcli.threads.notes import PendingNotes
 from agentcli.threads.origin import Origin
 from agentcli.threads.replay import is_prompt
 from agentcli.threads.store import ThreadStore
+from agentcli.threads.tasks import QueueFiles
 from agentcli.threads.thread import Thread
 from agentcli.threads.working_memory import WorkingMemoryFile
 from agentcli.workspace.git import GitError
-from agentcli.workspace.sandbox import remove_temporary
+from agentcli.workspace.sandbox.state import SandboxFolder
 
 _MAX_NAMED = 5
 
@@ -49,9 +58,10 @@ async def erase(
     erased = []
     try:
         while threads:
-            for thread in threads:
-                await _erase_one(thread, store, control, report, discards=thread.id in discarding)
-                erased.append(thread.path.name)
+            async with refilling_places(threads):
+                for thread in threads:
+                    await _erase_one(thread, store, control, report, discards=thread.id in discarding)
+                    erased.append(thread.path.name)
             # Sub-agents' threads are looked for only now, when the jobs that could make more have stopped.
             parents = {thread.id for thread in threads}
             threads = [thread for thread in store.newest_first() if thread.parent in parents]
@@ -64,8 +74,12 @@ async def _erase_one(
     thread: Thread, store: ThreadStore, control: JobControl, report: Callable[[str], None], *, discards: bool
 ) -> None:
     """Deletes one thread. Its file goes last, so that a deletion that was cut short can be repeated."""
+    refuse_older_work(thread)
     await forget_runs(thread, report)
-    async with thread.locked(lambda: report(f"Waiting for a turn on thread {thread.id!r} to end.")):
+    async with (
+        thread.locked(lambda: report(f"Waiting for a turn on thread {thread.id!r} to end.")),
+        state_files.locked(thread.root, thread.id, "send"),
+    ):
         jobs = _jobs_of(thread, control.store)
         try:
             await control.cancel(jobs)
@@ -75,23 +89,31 @@ async def _erase_one(
             ) from None
         if not discards:  # its run may have written more before it stopped
             _refuse_unapplied(thread)
-        Changes(thread).remove()
+        await uninterrupted(Changes(thread).remove)
         # The inbox goes before the lock does, or a waiting run would deliver to the thread and so revive it.
         shutil.rmtree(control.store.inbox(thread.id).path, ignore_errors=True)
         for job in jobs:
             control.store.remove(job.id)
         for notes in WorkingMemoryFile.existing(thread.root, "thread", thread.id):
             notes.clear()
+        PendingNotes(thread).remove()
+        QueueFiles(thread.root).forget(thread)
         prompt_history.forget(thread.root, _prompts(thread))
+        work.remove(thread)
+        CheckMemory.path(thread).unlink(missing_ok=True)
         Origin.path(thread.root, thread.id).unlink(missing_ok=True)
-        remove_temporary(thread.root, thread.id)
+        SandboxFolder(thread.root, thread.id).remove()
         store.remove(thread)
+        RunLog(thread).remove()  # again, as a run that was waiting may have logged more
 
 
 def _refuse_unapplied(thread: Thread) -> None:
-    if work := describe_unapplied(thread):
+    if untaken := describe_unapplied(thread):
         apply = f"agentcli threads apply {shlex.quote(thread.id)}"
-        raise UsageError(f"{work}\nTake it with `{apply}`, or delete it too with --discard.")
+        raise UsageError(f"{untaken}\nTake it with `{apply}`, or delete it too with --discard.")
+    worktree = worktree_of(thread)
+    if dropped := worktree and describe_dropped_landing(worktree):
+        raise UsageError(f"thread {thread.id!r} was kept: {dropped}\nOr delete that work too with --discard.")
 
 
 def _prompts(thread: Thread) -> set[str]:

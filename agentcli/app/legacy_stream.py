@@ -3,12 +3,11 @@
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
-from agentcli.app.session import Session
+from agentcli.app.session import Session, SingleRun
 from agentcli.app.streams import Output, RecordedRun
 from agentcli.compat.legacy import LegacyChunks, OutputMode, legacy_usage
 from agentcli.core.chunks import Chunk
 from agentcli.core.messages import Json
-from agentcli.loop.run import Run
 
 
 class Record(dict[str, Any]):
@@ -22,7 +21,7 @@ class Record(dict[str, Any]):
 
 
 class LegacyStream(RecordedRun):
-    def __init__(self, session: Session, run: Run, mode: OutputMode) -> None:
+    def __init__(self, session: Session, run: SingleRun, mode: OutputMode) -> None:
         super().__init__(session, run)
         self._mode = mode
         self._for_callbacks = LegacyChunks(mode)

@@ -1,13 +1,30 @@
 """Threads and the directories that they were used in."""
 
+from contextlib import suppress
 from pathlib import Path
 
+from agentcli.config.file import load_config
+from agentcli.core.errors import StorageError
+from agentcli.core.files import has_git, project_of
 from agentcli.core.messages import Message
 from agentcli.loop import wording
 from agentcli.threads.origin import Origin
 from agentcli.threads.replay import is_prompt
 from agentcli.threads.store import ThreadStore
 from agentcli.threads.thread import Thread
+
+
+def known_projects(store: ThreadStore, config: Path | None) -> list[Path]:
+    directories = []
+    for thread in store.newest_first():
+        with suppress(StorageError):  # `status` names the damage
+            if not thread.parent and (origin := Origin.load(store.root, thread.id)):
+                directories.append(origin.directory)
+    directories += load_config(config)[0].projects
+    paths = (Path(each).expanduser().resolve() for each in dict.fromkeys(directories))
+    return [
+        each for each in dict.fromkeys(project_of(path) for path in paths if path.is_dir()) if has_git(each)
+    ]
 
 
 def other_directory(thread: Thread | None, here: Path) -> Path | None:

@@ -6,12 +6,11 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from agentcli.app.session import Session
+from agentcli.app.session import Session, SingleRun
 from agentcli.core.chunks import Chunk
 from agentcli.core.concurrency import Signal, maybe_await
-from agentcli.core.errors import EXIT_CODES, AgentError, TimedOut, explain
+from agentcli.core.errors import AgentError, TimedOut, explain
 from agentcli.core.messages import Json, Message, ToolCall, ToolResult, Usage
-from agentcli.loop.run import Run
 
 _FAILURES = ("error", "usage", "invalid-output")
 _SIGNAL_POLL = 0.02  # a `threading.Event` cannot be awaited
@@ -20,7 +19,7 @@ _Value = TypeVar("_Value")
 _running: set[asyncio.Task[None]] = set()  # the loop holds tasks weakly
 
 
-@dataclass(slots=True)
+@dataclass
 class Output:
     """The result of one step or one turn."""
 
@@ -38,10 +37,10 @@ class Output:
 class RecordedRun:
     """Starts its run when first used, and keeps the chunks. Cancelling a task that waits on it aborts the run."""
 
-    def __init__(self, session: Session, run: Run) -> None:
-        self.run_id = run.context.run_id
+    def __init__(self, session: Session, run: SingleRun) -> None:
+        self.run_id = run.progress.id
         self.thread_id = session.thread.id if session.thread else None
-        self._run = run
+        self._run, self._batches = run
         self._session = session
         self._callbacks = session.options.callbacks
         self._chunks: list[Chunk] = []
@@ -53,7 +52,7 @@ class RecordedRun:
 
     def abort(self) -> None:
         """Ends the request and foreground tools. The text so far is kept, and jobs go on."""
-        self._run.abort(EXIT_CODES["aborted"])
+        self._session.abort()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -149,7 +148,7 @@ class RecordedRun:
         listener = asyncio.create_task(self._abort_on(signal)) if signal else None
         await asyncio.sleep(0)  # a signal that is already set comes before any request
         try:
-            async with aclosing(self._session.run_and_close(self._run)) as batches:
+            async with aclosing(self._batches) as batches:
                 async for batch in batches:
                     for chunk in batch:
                         await self._take(chunk)

@@ -9,11 +9,6 @@ from support.server import call, refuse, say
 ON_IDLE = 'on_idle = ["sh", "-c", "cat >> notified"]'
 
 
-def detached_run(home):
-    [process] = home.processes("--detach")
-    return process
-
-
 def test_the_whole_run_goes_on_alone_and_attach_replays_it_once(home, server):
     home.configure(top=ON_IDLE)
     server.script(call("job", name="a"), say("Started."), say("Finished."))
@@ -54,7 +49,7 @@ def test_attach_takes_over_from_one_that_was_stopped_or_killed(home, server):
         if name == "a":
             assert "Its jobs go on" in home.run("stop").err
         else:
-            detached_run(home).kill()
+            home.kill_detached()
         home.open_gate(name)
         outcome = home.run("attach", "--jsonl")
         assert outcome.types.count("run-start") == outcome.types.count("run-end") == 1
@@ -80,9 +75,9 @@ def test_a_run_that_cannot_begin_fails_in_front_of_its_caller(home, server):
 def test_attach_exits_with_a_detached_failure_whatever_else_goes_on(home, server):
     home.configure(script_tool("serve", "sleep 600", "background = true\nwait = false"), tools=["serve"])
     server.script(call("serve"), refuse(400, "Broken."), say("Fine."))
-    for _ in range(2):
+    for runs in (1, 2):
         home.run("run", "--detach", "--thread", "t", "go")
-        wait_for(lambda: all("run-end" in path.read_text() for path in home.data.glob("runs/*")))
+        wait_for(lambda runs=runs: home.log("t").count("run-end") == runs)
     outcome = home.run("attach", code=1)
     assert "Broken." in outcome.err and outcome.out == "Fine.\n"
 
@@ -93,8 +88,8 @@ def test_attach_judges_a_detached_run_by_how_things_stand_now(home, server):
     )
     server.script(call("tool"), say("Ok."))
     home.run("run", "--detach", "--max-idle", "10ms", "--thread", "t", "go")
-    wait_for(lambda: "run-end" in next(home.data.glob("runs/*")).read_text())
+    wait_for(lambda: "run-end" in home.log("t"))
     home.open_gate("a")
     home.run("run", "--until-idle", "--thread", "t", "and now?")
-    [end] = home.run("attach", "--json", "--fail-on-job-error", code=1).chunks
+    [end] = home.run("attach", "--thread", "t", "--json", "--fail-on-job-error", code=1).chunks
     assert [task["status"] for task in end["tasks"]] == ["failed"] and end["pendingTaskIds"] == []

@@ -1,10 +1,11 @@
 """Questions that wait: `approve`, `deny`, and `attach` on a run that needs an answer."""
 
 import json
+import re
 
 import pytest
 
-from support.home import wait_for
+from support.home import kill, wait_for
 from support.server import call, calls, say
 from support.terminal import Terminal
 
@@ -15,7 +16,7 @@ HELPER = '[agents.helper]\ndescription = "Helps."\ntools = ["shell"]\nbackground
 def leave_asking(home, server, *replies, flags=()):
     server.script(*replies)
     home.run("run", "--detach", "--thread", "t", *flags, "go")
-    home.wait_for_question("t")
+    return home.wait_for_question("t")
 
 
 def ran(home):
@@ -24,11 +25,11 @@ def ran(home):
 
 def test_a_detached_run_waits_and_one_of_two_approvals_counts(home, server):
     home.configure(tools=["shell"], top=ON_IDLE)
-    leave_asking(home, server, call("shell", command="echo once >> ran"), say("Done."))
+    asked = leave_asking(home, server, call("shell", command="echo once >> ran"), say("Done."))["questionId"]
     line = home.status()["t"]
     assert (line["state"], line["detail"]) == ("needs-input", "shell needs approval: echo once >> ran")
-    assert line["next"] == ["agentcli approve --thread t", "agentcli deny --thread t"]
-    assert "agentcli approve --thread t" in home.run("attach", code=4).err
+    assert line["next"] == [f"agentcli approve {asked}", f"agentcli deny {asked}"]
+    assert f"agentcli approve {asked}" in home.run("attach", code=4).err
     told = json.loads(wait_for(lambda: (home.dir / "notified").read_text()))
     assert (told["reason"], told["question"]["args"]) == ("needs-input", {"command": "echo once >> ran"})
     assert len(server.requests) == 1
@@ -41,19 +42,68 @@ def test_a_detached_run_waits_and_one_of_two_approvals_counts(home, server):
     assert home.run("attach", "--thread", "t").out == "Done.\n" and ran(home) == ["once"]
 
 
+def wait_unseen(home, text):
+    """Waits for a question without having it shown."""
+    file = home.data / "paused" / "t.json"
+    wait_for(lambda: file.exists() and text in file.read_text(), "the question")
+
+
+def test_an_answer_takes_only_a_question_that_was_named_or_shown_in_full(home, server):
+    home.configure(tools=["shell"])
+    wide, tall = f"echo wide >> ran # {'x' * 300}; rm a.txt", "true\n" * 30 + "echo tall >> ran"
+    commands = [wide, "echo unseen >> ran", tall, "echo last >> ran"]
+    server.script(*(call("shell", command=each) for each in commands), say("Done."))
+    home.run("run", "--detach", "--thread", "t", "go")
+    wait_unseen(home, "wide")
+    shown = home.run("status").out
+    assert wide.replace(" ", "") in re.sub(r"[\s│]", "", shown)
+    first = re.search(r"agentcli approve (\S+)", shown)[1]
+    home.run("approve", "--thread", "t")
+
+    wait_unseen(home, "unseen")
+    assert "is no open question" in home.run("approve", first, code=2).err
+    assert "│ echo unseen >> ran" in home.run("approve", "--thread", "t", code=4).err and ran(home) == [
+        "wide"
+    ]
+    home.run("deny", "t", "not", "this")
+
+    wait_unseen(home, "tall")
+    shown = home.run("status").out
+    assert "agentcli approve" not in shown and "agentcli attach --thread t" in shown
+    with Terminal(home, "agentcli approve t") as terminal:
+        terminal.wait_for("Allow shell?")
+        assert "echo tall" in terminal.text
+        terminal.send("y")
+        terminal.finish()
+
+    wait_unseen(home, "last")
+    stored = json.loads((file := home.data / "paused" / "t.json").read_text())
+    stored["questions"][0]["asked_at"] += 3600  # the clock has gone back since
+    (home.dir / "draft").write_text(json.dumps(stored))
+    (home.dir / "draft").replace(file)
+    home.run("approve", home.status()["t"]["question"]["questionId"])
+    replay = home.run("attach", "--thread", "t", "--jsonl")
+    asked, answered = replay.payloads("question"), replay.payloads("question-answered")
+    assert [each["preview"] for each in asked] == commands and asked[0]["questionId"] == first
+    assert answered == [
+        {"questionId": each["questionId"], "approved": "unseen" not in each["preview"]} for each in asked
+    ]
+    assert ran(home) == ["wide", "tall", "last"] and "not this" in server.requests[-1].tool_results[1]
+
+
 def test_a_question_outlasts_kill_9_with_the_calls_behind_it_and_what_was_allowed(home, server):
     home.configure(tools=["shell"])
     commands = ["echo first >> ran", "touch asked", "echo last >> ran"]
     step = calls(*(("shell", {"command": each}) for each in commands))
     leave_asking(home, server, step, say("Done."))
     home.run("approve", "--thread", "t")
-    wait_for(lambda: "touch asked" in home.status()["t"]["detail"])
+    wait_for(lambda: "touch asked" in str(home.status()["t"]["question"]))
     home.kill_detached()
     assert home.status()["t"]["state"] == "needs-input"
     assert "touch asked" in home.run("attach", "--thread", "t", code=4).err
 
     assert home.run("deny", "--thread", "t", "not", "that").out.startswith("Refused shell:")
-    wait_for(lambda: "echo last" in home.status()["t"]["detail"])
+    wait_for(lambda: "echo last" in str(home.status()["t"]["question"]))
     home.run("approve", "--thread", "t")
     home.wait_for_state("t", "done")
     assert ran(home) == ["first", "last"] and not (home.dir / "asked").exists()
@@ -102,7 +152,7 @@ def test_a_sub_agents_question_is_answered_through_its_callers_thread(home, serv
         assert home.wait_for_state(thread, "needs-input")["detail"] == "shell needs approval: echo sub >> ran"
         if thread == "front":
             home.kill_detached()
-        home.run("approve", "--thread", thread)
+        home.run("approve", home.status()[thread]["question"]["questionId"])
         assert home.run("attach", "--thread", thread).out.endswith("Done.\n")
     assert ran(home) == ["sub", "sub"]
 
@@ -137,7 +187,7 @@ def test_a_message_behind_a_question_starts_no_chain_of_runs_that_time_out(home,
     home.configure(tools=["shell"], agent='timeout = "1s"')
     home.run("attach", "--detach", "--thread", "t")
     home.wait_until_quiet()
-    assert len(list(home.data.glob("runs/*"))) == 2 and home.status()["t"]["state"] == "needs-input"
+    assert home.log("t").count("run-start") == 2 and home.status()["t"]["state"] == "needs-input"
     home.configure(tools=["shell"])
     home.run("approve", "--thread", "t")
     home.wait_for_state("t", "done")
@@ -164,8 +214,7 @@ def test_a_detached_prompt_that_waits_behind_a_question_is_stored_once_even_afte
     home.run("run", "--detach", "--thread", "t", "-m", "mock/other", "next")
     if is_killed:
         [second] = set(home.processes("--detach")) - set(first)
-        second.kill()
-        wait_for(lambda: home.processes("--detach") == first)
+        kill(second)
     home.run("deny", "--thread", "t")
     home.wait_until_quiet()
     last = server.requests[-1]

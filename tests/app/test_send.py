@@ -1,7 +1,14 @@
 """`send`: a message from a script reaches its thread exactly once."""
 
+import asyncio
 import signal
 import threading
+
+import pytest
+
+from agentcli import UsageError
+from agentcli.app.sending import make_message, send_message
+from agentcli.threads.store import ThreadStore
 
 from support.home import wait_for
 from support.server import call, say
@@ -56,7 +63,7 @@ def test_what_a_run_leaves_untaken_starts_another(home, server):
     assert home.run("attach").out == "Second.\n"
 
 
-def test_a_slow_command_becomes_a_job_to_make_way(home, server):
+def test_a_slow_command_becomes_a_job_so_that_the_message_is_taken(home, server):
     home.configure('[jobs]\nauto_after = "1h"', tools=["shell"])
     waiting = "touch began; until [ -e gate-a ]; do sleep 0.1; done; echo OUT-$((1+1))"
     server.script(call("shell", command=waiting), say("Heard."), say("Done."))
@@ -123,7 +130,7 @@ def test_a_damaged_message_harms_only_itself(home, server):
     assert "damaged-message_" in home.run("attach").err and users(server.requests[-1]) == ["go", "whole"]
 
 
-def test_a_run_that_only_attends_a_server_keeps_its_approvals_from_a_message(home, server):
+def test_a_run_that_only_stays_for_a_server_keeps_its_approvals_from_a_message(home, server):
     home.configure(tools=["shell"])
     serving = "until [ -e gate-a ]; do sleep 0.1; done"
     server.script(
@@ -132,11 +139,11 @@ def test_a_run_that_only_attends_a_server_keeps_its_approvals_from_a_message(hom
         *(call("shell", command="touch own"), say("It ended.")),
     )
     home.run("run", "--detach", "-y", "--thread", "t", "go")
-    home.wait_for_state("t", "done")
+    home.wait_for_state("t", "waiting")
     home.run("send", "--thread", "t", "--from", "ci", "--allow", "shell(mkdir *)", "hi")
     home.wait_for_question("t")
     assert "touch asked" in home.run("deny", "--thread", "t").out and (home.dir / "given").is_dir()
-    home.wait_for_state("t", "done")
+    home.wait_for_state("t", "waiting")
     home.open_gate("a")
     home.wait_until_quiet()
     assert (home.dir / "own").exists() and not (home.dir / "asked").exists()
@@ -147,3 +154,12 @@ def test_it_warns_of_a_directory_that_is_gone(home):
     home.run("run", "--thread", "t", "go", cwd=project)
     project.rmdir()
     assert f"{project}, where the thread works, is gone" in home.run("send", "--thread", "t", "hi").err
+
+
+def test_a_message_for_a_thread_that_has_just_been_deleted_is_an_error(home):
+    home.run("run", "--thread", "t", "go")
+    found = ThreadStore(home.data).find("t")
+    home.run("threads", "delete", "t", "--yes")
+    with pytest.raises(UsageError, match="has been deleted"):
+        asyncio.run(send_message(found, make_message("TOO-LATE", None, None), None, queue=False))
+    assert b"TOO-LATE" not in home.stored()

@@ -5,14 +5,16 @@ import gc
 import itertools
 import json
 import os
+import shutil
+import sys
 import threading
 
 import pytest
 
-from agentcli import Agent, Chunk, ToolContext, UsageError
+from agentcli import Agent, AgentError, Answer, Chunk, ToolContext, UsageError
 
 from support.home import wait_for
-from support.server import call, refuse, say
+from support.server import call, calls, refuse, say
 from support.threads import contents
 
 pytestmark = pytest.mark.usefixtures("inside_the_home")
@@ -71,6 +73,23 @@ def test_a_message_steers_the_running_turn_unless_it_is_queued(server):
 
     in_session(scenario)
     assert [request.last for request in server.requests] == ["go", "now", "later"]
+
+
+@pytest.mark.parametrize("options", [{}, {"thread": None}])
+def test_rewinding_to_an_earlier_prompt(server, options):
+    async def scenario(session):
+        for text in ("one", "two", "three"):
+            await session.send(text)
+            await session.wait_idle()
+        third, second, _ = session.prompts()
+        assert [each.text for each in await session.rewind(second.id)] == ["two", "Hello.", "three", "Hello."]
+        with pytest.raises(UsageError, match="not the id of a prompt"):
+            await session.rewind(third.id)
+        await session.send("instead")
+        await session.wait_idle()
+
+    in_session(scenario, **options)
+    assert [each["content"] for each in server.requests[-1].messages[1:]] == ["one", "Hello.", "instead"]
 
 
 def test_abort_retry_and_undo(server):
@@ -183,6 +202,25 @@ def test_detach_lets_the_jobs_be_answered_with_nobody_there(home, server):
         in_session(lambda session: session.detach(), closure)
 
 
+def test_a_message_outlasts_a_detached_run_that_cannot_start(home, server, monkeypatch):
+    server.script(say(600), say("Done."))
+    busy = home.start("run", "--thread", "t", "first")
+    wait_for(lambda: server.requests)
+
+    async def scenario(session):
+        sending = asyncio.create_task(session.send("second"))  # it waits for the thread
+        await until(session.events(), "run-start")
+        monkeypatch.setattr(sys, "executable", shutil.which("false"))
+        with pytest.raises((AgentError, OSError)):
+            await session.detach()
+        await sending
+
+    in_session(scenario)
+    busy.signal(9)
+    home.run("attach", "--thread", "t")
+    assert server.requests[-1].text.count("second") == 1
+
+
 def test_detach_does_not_wait_for_a_call_that_was_stopped_meanwhile(server):
     began = asyncio.Event()
     server.script(call("endless"), say("Gone on."))
@@ -194,7 +232,7 @@ def test_detach_does_not_wait_for_a_call_that_was_stopped_meanwhile(server):
     async def scenario(session):
         await session.send("go")
         await began.wait()
-        handing_over = asyncio.create_task(session.run.hand_over())
+        handing_over = asyncio.create_task(session.current_run.pause())
         await asyncio.sleep(0)
         assert not handing_over.done()
         session.abort()
@@ -274,3 +312,23 @@ def test_a_summary_in_the_middle_of_a_turn_keeps_the_task_and_its_steering(serve
     last = answered(server)[-1]
     assert "SUMMARY" in contents(last)[0] and "first first" not in last.text
     assert [last.text.count(each) for each in ("the task", "steer 1", "steer 2")] == [1, 1, 1]
+
+
+def test_a_program_is_asked_about_each_edit_and_its_open_question_can_be_approved(home, server):
+    home.configure(tools=["write_file"])
+    server.script(calls(*(("write_file", {"path": name, "content": "x"}) for name in "abc")), say("Done."))
+    asked = []
+
+    def ask(question):
+        asked.append(question.args["path"])
+        return Answer() if question.args["path"] == "a" else None
+
+    async def scenario(session):
+        await session.send("go")
+        return await session.wait_idle()
+
+    assert in_session(scenario, ask=ask)["reason"] == "needs-input" and asked[:2] == ["a", "b"]
+    home.run("approve", "--thread", "t")
+    wait_for((home.dir / "b").exists)
+    assert not (home.dir / "c").exists()
+    home.run("stop", "--thread", "t")

@@ -5,7 +5,6 @@ import signal
 
 from support.home import REPOSITORY, wait_for
 from support.server import call, refuse, say
-from support.terminal import Terminal
 
 
 def by_prompt(request):
@@ -43,7 +42,7 @@ def test_six_tasks_next_morning_and_after_a_reboot(home, server):
     assert (
         max(map(len, shown.split("\n"))) <= 80
         and "\x1b" not in shown
-        and "agentcli approve --thread ask" in shown
+        and f"agentcli approve {lines['ask']['question']['questionId']}" in shown
     )
 
     home.kill_all()
@@ -85,16 +84,14 @@ def test_threads_of_format_1_are_listed(home):
     assert line["title"] and line["state"] == "unattended"
 
 
-def test_watch_keeps_it_live(home, server):
+def test_watch_prints_each_change_in_a_pipe(home, server):
     server.script(call("job", name="a"), say("Started."), say("Finished."))
     home.run("run", "--detach", "--thread", "t", "go")
-    with Terminal(home, "agentcli status --watch") as terminal:
-        terminal.wait_for("job running")
-        home.open_gate("a")
-        terminal.wait_for("Finished.")
-        assert "job running" not in terminal.text
-        terminal.press("C-c")
-        terminal.finish(130)
+    watching = home.start("status", "--watch", "--jsonl")
+    watching.wait_for("job running")
+    home.open_gate("a")
+    watching.wait_for('"Finished."')
+    watching.signal(signal.SIGINT)
 
 
 def test_run_c_says_where_the_thread_was_and_here_stays_in_the_project(home, server):
@@ -105,7 +102,7 @@ def test_run_c_says_where_the_thread_was_and_here_stays_in_the_project(home, ser
     [line] = home.run("status", "--all", "--here", "--jsonl", cwd=first).chunks
     assert line["threadId"] == "first-thread"
 
-    moved = home.run("run", "-c", "--json", "again", cwd=home.dir)
+    moved = home.run("run", "-c", "--anywhere", "--json", "again", cwd=home.dir)
     assert moved.chunks[0]["threadId"] == "second-thread" and f"last used in {second}" in moved.err
     assert f"is now {home.dir}. Earlier in this conversation it was {second}" in server.requests[-1].text
     here = home.run("run", "-c", "--here", "--json", "again", cwd=first)

@@ -10,9 +10,8 @@ from agentcli.core.errors import AgentError
 from agentcli.threads.store import ThreadStore
 from agentcli.workspace import processes
 
-from support.home import script_tool, wait_for
+from support.home import is_gone, script_tool, wait_for
 from support.server import call
-from support.temporal import is_gone
 
 
 def test_a_suspended_detached_run_is_named_and_stop_ends_it_with_its_command(home, server):
@@ -26,6 +25,7 @@ def test_a_suspended_detached_run_is_named_and_stop_ends_it_with_its_command(hom
     waiting = home.start("run", "--thread", "t", "--jsonl", "more")
     waiting.wait_for(advice)
     waiting.process.kill()
+    waiting.process.wait()
     assert advice in home.status()["t"]["detail"]
     assert advice in home.run("send", "--thread", "t", "hello").err
     assert advice in home.run("attach", "--max-idle", "200ms", code=124).err

@@ -43,7 +43,7 @@ def test_send_wakes_a_thread_and_answer_lets_it_go_on(home, server):
         run(threads.send("nope", "hi"))
 
 
-def test_stop_leaves_or_cancels_jobs_and_wake_all_takes_what_is_owed(home, server):
+def test_stop_leaves_or_cancels_jobs_and_wake_all_takes_what_is_pending_and_not_stopped(home, server):
     (project := home.dir / "project").mkdir()
     home.run("run", "--thread", "idle", "go")
     home.run("run", "--thread", "noted", "go", cwd=project)
@@ -54,11 +54,12 @@ def test_stop_leaves_or_cancels_jobs_and_wake_all_takes_what_is_owed(home, serve
     assert run(threads.wake_all()) == []
     assert run(threads.stop("busy")) == [job["id"]] and not home.processes("--detach")
     assert not run(threads.send("noted", "a note", wake=False)).has_started_run
-    assert states() == {"busy": "unattended", "noted": "unattended"}
+    assert states() == {"busy": "interrupted", "noted": "unattended"}
     assert states(here=project) == {"noted": "unattended"} and states(all=True)["idle"] == "done"
 
     assert run(threads.stop("busy", jobs=True)) == []
-    assert run(threads.wake_all()) == ["busy", "noted"]
+    assert run(threads.wake_all()) == ["noted"]
+    assert run(threads.send("busy", "Go on")).has_started_run
     home.wait_until_quiet()
     assert states() == {"busy": "done", "noted": "done"}
     assert "cancelled" in home.thread_file("busy").read_text()
