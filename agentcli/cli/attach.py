@@ -5,11 +5,12 @@ import os
 from functools import partial
 from typing import Annotated
 
-from agentcli.app.attach import Attachment, latest_owed
-from agentcli.app.journal import journals
-from agentcli.app.outstanding import Outstanding, owed_threads
+from agentcli.app.attach import AttachedRun, has_pending, has_replay, latest_pending, nothing_to_attach
+from agentcli.app.pending import pending_threads
 from agentcli.app.resume import resume_session
+from agentcli.app.sending import wake_pending
 from agentcli.app.session import Session
+from agentcli.app.stopping import collect_after_stop, detached_pids, latest_detached, stop_detached
 from agentcli.cli import complete
 from agentcli.cli.flags import Flags, with_flags
 from agentcli.cli.options import option
@@ -17,19 +18,18 @@ from agentcli.cli.presenter import Presenter
 from agentcli.config.paths import data_directory
 from agentcli.config.settings import Settings
 from agentcli.core.errors import EXIT_CODES, UsageError
-from agentcli.core.events import RunEnded, empty_run
+from agentcli.core.events import empty_run
 from agentcli.core.messages import new_id
-from agentcli.jobs.store import JobStore
-from agentcli.threads import endings
 from agentcli.threads.store import ThreadStore
 from agentcli.threads.thread import Thread
+from agentcli.ui.pipe import json_line
 from agentcli.ui.report import attach_command, print_error, print_info
 from agentcli.ui.sanitize import one_line
 
-Every = Annotated[bool, option("--all", "With --detach: every thread that is owed something and has no run.")]
+Every = Annotated[bool, option("--all", "With --detach: every thread with pending work and no run.")]
 
 
-@with_flags(without="file no_stdin messages no_memory until_idle tool_choice title metadata worktree")
+@with_flags(without="file no_stdin messages no_memory until_idle tool_choice title metadata worktree setup")
 def attach(flags: Flags, every: Every = False) -> int:
     """Follow a detached run, or deliver a thread's job results.
 
@@ -42,22 +42,19 @@ def attach(flags: Flags, every: Every = False) -> int:
     if flags["detach"]:
         return _wake(flags, every=every)
     presenter, given, thread = Presenter(flags), flags.settings, _thread(flags)
+    if thread:
+        collect_after_stop(thread)
     if thread and not (flags["thread"] or flags["quiet"]):
         print_error(f"attaching to thread {thread.id}: {one_line(thread.details().title)}")
-    if thread and journals(thread.root, thread.id):
+    if thread and has_replay(thread):
         ask = presenter.frontend("attach").ask
-        attachment = Attachment(thread, given, ask, partial(_resume, thread, presenter, flags))
-        return presenter.present(
-            attachment.batches(), attachment.abort, given.max_idle, lambda: attachment.session
-        )
-    if thread and Outstanding.of(thread):
+        attached = AttachedRun(thread, given, ask, partial(_resume, thread, presenter, flags))
+        return presenter.present(attached.batches(), attached.abort, given.max_idle, lambda: attached.session)
+    if thread and has_pending(thread):
         return presenter.run(_resume(thread, presenter, flags, given), "attach", [])
-    JobStore(data_directory()).require_readable(thread.id if thread else None)
-    if thread:
-        endings.mark_seen(thread)
+    end = nothing_to_attach(data_directory(), thread)
     if not flags["quiet"]:
         print_error("nothing is outstanding")
-    end = RunEnded("done", thread_id=thread.id if thread else None)
     return presenter.replay(empty_run(end, flags["run_id"] or new_id()))
 
 
@@ -65,9 +62,9 @@ def _thread(flags: Flags) -> Thread | None:
     flags.at_most_one("thread", "continue")
     if flags["thread"]:
         return ThreadStore(data_directory()).find(flags["thread"], flags["resource"])
-    if flags["continue"] or flags["here"]:
+    if flags["continue"] or flags["here"] or flags["anywhere"]:
         return flags.thread()
-    return latest_owed(data_directory(), flags["resource"], lambda text: print_error(f"warning: {text}"))
+    return latest_pending(data_directory(), flags["resource"], lambda text: print_error(f"warning: {text}"))
 
 
 def _resume(thread: Thread, presenter: Presenter, flags: Flags, given: Settings) -> Session:
@@ -81,18 +78,16 @@ def _resume(thread: Thread, presenter: Presenter, flags: Flags, given: Settings)
 
 def _wake(flags: Flags, *, every: bool) -> int:
     """Starts detached runs, and prints the ids of their threads. One that fails does not hold up the others."""
-    from agentcli.app.sending import wake_owed
     from agentcli.cli.console import write
-    from agentcli.ui.pipe import json_line
 
     flags.at_most_one("detach", "final")
     config, failures = flags["config"] and os.path.abspath(flags["config"]), list[str]()
     if every:
-        threads = [each.thread for each in owed_threads(data_directory(), failures.append)]
+        threads = [each.thread for each in pending_threads(data_directory(), failures.append)]
     else:
         threads = list(filter(None, [_thread(flags)]))
     threads = [each for each in threads if flags["resource"] in (None, each.resource)]
-    woken = asyncio.run(wake_owed(threads, flags.settings, failures.append, config, flags["agent"]))
+    woken = asyncio.run(wake_pending(threads, flags.settings, failures.append, config, flags["agent"]))
     for thread in woken:
         write(json_line({"threadId": thread.id}) if flags["jsonl"] or flags["json"] else f"{thread.id}\n")
     for failure in failures:
@@ -112,8 +107,6 @@ def stop(
 
     Its jobs go on, unless --jobs is given.
     """
-    from agentcli.app.stopping import detached_pids, latest_detached, stop_detached
-
     root = data_directory()
     thread = ThreadStore(root).find(thread_id) if thread_id else latest_detached(root)
     if thread is None:

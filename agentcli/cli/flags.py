@@ -1,7 +1,6 @@
 """Gives commands the shared options, and turns those that were given into settings."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -39,20 +38,18 @@ class Flags:
     def runtime(self) -> Runtime:
         return Runtime.load(self["config"])
 
-    def thread(self, *, prefers_project: bool = False) -> Thread | None:
+    def thread(self) -> Thread | None:
         """Opens the thread that the flags mean, or returns None for --no-memory."""
-        if self["here"] and not self["continue"]:
-            raise UsageError("--here goes with -c, to continue the latest thread of this project")
+        for key in ("here", "anywhere"):
+            if self[key] and not self["continue"]:
+                raise UsageError(f"--{key} goes with -c, and says which thread that continues")
+        self.at_most_one("here", "anywhere")
         self.at_most_one("thread", "continue", "no_memory")
         for flag in GROUPS["Memory"]:
             if flag.key not in ("no_memory", "context_tokens"):
                 self.at_most_one(flag.key, "no_memory")
         if self["no_memory"]:
             return None
-        if self["continue"] and prefers_project:
-            with suppress(UsageError):  # this project has none yet
-                here = self.settings.model_copy(update={"here": True})
-                return self.runtime.open_thread(self["agent"], here, latest=True)
         return self.runtime.open_thread(self["agent"], self.settings, latest=bool(self["continue"]))
 
     def session(self, thread: Thread | None, frontend: Frontend, cwd: Path | None = None) -> Session:
@@ -65,6 +62,9 @@ class Flags:
     @cached_property
     def settings(self) -> Settings:
         """The settings that the flags give. They are parsed once, as a file that a flag names may be a pipe."""
+        self.at_most_one("auto", "no_auto")
+        self.at_most_one("plan", "no_plan")
+        self.at_most_one("check", "no_check")
         data: Json = {}
         spellings = {}
         for key, flag in FLAGS.items():

@@ -5,14 +5,14 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
+from agentcli.app.recovery import recover
 from agentcli.cli.signals import Signals
+from agentcli.config.paths import data_directory
 from agentcli.core.errors import EXIT_CODES, AgentError, Reason, explain
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _COMMANDS = {
     "chat": ("chat", "chat", "Talk"),
     "run": ("run", "run", "Talk"),
+    "start": ("start", "start", "Talk"),
+    "acp": ("acp", "acp", "Talk"),
     "legacy-stream": ("legacy", "legacy_stream", "Talk"),
     "status": ("status", "status", "Come back"),
     "attach": ("attach", "attach", "Come back"),
@@ -29,10 +31,12 @@ _COMMANDS = {
     "approve": ("send", "approve", "Come back"),
     "deny": ("send", "deny", "Come back"),
     "stop": ("attach", "stop", "Come back"),
+    "serve": ("serve", "serve", "Come back"),
     "jobs": ("jobs", "app", "Manage"),
     "threads": ("threads", "app", "Manage"),
     "memory": ("memory", "app", "Manage"),
     "worker": ("worker", "worker", "Manage"),
+    "doctor": ("doctor", "doctor", "Set up"),
     "models": ("models", "models", "Set up"),
     "init": ("setup", "init", "Set up"),
     "agents": ("setup", "agents", "Set up"),
@@ -46,8 +50,12 @@ _EXAMPLES = {
     "": [
         "agentcli chat",
         'git diff | agentcli run "Write a commit message"',
-        'agentcli run --detach --worktree --auto --check "pytest -q" "Fix the test"',
-        "agentcli status",
+        'agentcli start --check "pytest -q" --land --each backlog.md',
+        "agentcli status --watch",
+    ],
+    "start": [
+        'agentcli start --check "pytest -q" "Fix the flaky test"',
+        'agentcli start --check "pytest -q" --land --max-cost 2 --each backlog.md',
     ],
     "chat": ["agentcli chat -m ollama/qwen3", "agentcli chat -c"],
     "run": [
@@ -74,7 +82,10 @@ _EXAMPLES = {
 def main() -> NoReturn:
     gc.disable()  # start-up makes many objects and no garbage; a run turns it on again
     # Otherwise pydantic searches the metadata of every installed package for plugins: 20 ms with all extras.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    if "PYDANTIC_DISABLE_PLUGINS" not in os.environ:
+        os.environ.update(
+            PYDANTIC_DISABLE_PLUGINS="__all__", AGENTCLI_OWN_VARIABLES="PYDANTIC_DISABLE_PLUGINS"
+        )
     # With click installed, httpx imports its own command line, and with it Rich and Pygments: about 60 ms.
     sys.modules.setdefault("httpx._main", cast(Any, None))
     for descriptor in range(3):
@@ -118,6 +129,7 @@ def _dispatch(args: list[str]) -> int:
     _adjust_parameters(command)
     if os.environ.get("_AGENTCLI_COMPLETE"):
         command.main(args, prog_name="agentcli")
+    recover(data_directory(), _tell)
     try:
         with command.make_context("agentcli", args) as context:
             return command.invoke(context) or 0
@@ -128,6 +140,12 @@ def _dispatch(args: list[str]) -> int:
     except typer.TyperException as error:
         problem = error.format_message()  # empty where Typer has shown the help instead
         return _fail("usage", f"{problem} (see --help)") if problem else EXIT_CODES["usage"]
+
+
+def _tell(message: str) -> None:
+    from agentcli.ui.report import print_error
+
+    print_error(message)
 
 
 def _build(wanted: str | None) -> "typer.Typer":
@@ -165,20 +183,13 @@ def _examples(name: str) -> str | None:
 
 
 def _adjust_parameters(command: Any) -> None:
-    """Keeps Python's types out of a command's help, and spares it the validation of options that are not given."""
+    """Keeps Python's types out of a command's help."""
     context = command.context_class(command, help_option_names=_HELP)
     for parameter in command.get_params(context):
         if parameter.param_type_name == "argument" or parameter.is_flag:
             parameter.display_type_rich = lambda ctx: None  # `<bool>` or `<list[str]>`
-        elif not (parameter.required or parameter.callback):
-            parameter.process_value = partial(_process_if_given, parameter.process_value)
     for subcommand in getattr(command, "commands", {}).values():
         _adjust_parameters(subcommand)
-
-
-def _process_if_given(process: Callable[[Any, Any], Any], context: Any, value: Any) -> Any:
-    # Typer would build a validator for each of fifty options, which takes a twentieth of start-up.
-    return None if value is None else process(context, value)
 
 
 def _show_version(asked: bool) -> None:

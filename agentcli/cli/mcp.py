@@ -11,7 +11,7 @@ from agentcli.cli.console import show_listing
 from agentcli.cli.options import ConfigFile, Jsonl, argument
 from agentcli.core.errors import AgentError, UsageError, unknown
 from agentcli.core.messages import Json
-from agentcli.tools.mcp import McpServer, agents_using
+from agentcli.tools.mcp.server import McpServer, agents_using
 from agentcli.ui.report import print_error, print_info
 
 app = typer.Typer(no_args_is_help=True, help="List MCP servers and their tools, and log in to them.")

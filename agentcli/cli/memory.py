@@ -18,6 +18,7 @@ from agentcli.core.messages import encode, new_id
 from agentcli.core.text import load_json, read_text
 from agentcli.threads.store import DEFAULT_RESOURCE, ThreadStore
 from agentcli.threads.working_memory import JSON, TEMPLATE, WorkingMemoryFile, suffix_for
+from agentcli.tools.schema import problems
 from agentcli.ui.external_editor import run_editor
 from agentcli.ui.report import print_info
 
@@ -110,8 +111,6 @@ def _find_notes(
 def _validation_error(text: str, notes: WorkingMemoryFile, options: WorkingMemoryOptions) -> str:
     if notes.path.suffix != JSON or not text:
         return ""
-    from agentcli.tools.schema import problems
-
     try:
         return "; ".join(problems(load_json(text), options.json_schema or {}))
     except ValueError as error:

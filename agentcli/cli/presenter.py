@@ -1,15 +1,16 @@
 """Shows a run on a terminal or in a pipe, passes signals and questions on, and returns the exit code."""
 
 import asyncio
-import gc
 import os
 import signal
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, aclosing, closing, nullcontext
 
 from agentcli.app.process import abort_on_signals
-from agentcli.app.session import Session
+from agentcli.app.session import Batches, Session
+from agentcli.cli.collector import resume_garbage_collection
 from agentcli.cli.flags import Flags
+from agentcli.config.file import DEFAULT_AGENT
 from agentcli.config.resolve import Mode
 from agentcli.core.chunks import Chunk
 from agentcli.core.errors import EXIT_CODES
@@ -18,13 +19,12 @@ from agentcli.core.questions import Answer, Question
 from agentcli.loop.opening import RunKind
 from agentcli.loop.run_context import Frontend
 from agentcli.ui import pipe
-from agentcli.ui.report import StatusLines, print_error, print_run_summary
+from agentcli.ui.report import StatusLines, print_error, print_info, print_run_summary
 from agentcli.ui.stdout import StdoutWriter
 
 Show = Callable[[Chunk], None]
 Format = Callable[[Chunk], str]
 Abort = Callable[[int], None]
-Batches = AsyncGenerator[list[Chunk], None]
 
 _DRAW_DELAY = 0.05  # lets the view draw the call before the question about it
 
@@ -38,13 +38,13 @@ class Presenter:
         self._pause: Callable[[str], AbstractContextManager[object]] = nullcontext
 
     def frontend(self, mode: Mode, *, offers_tools: bool = True) -> Frontend:
-        ask = self._ask if _in_foreground() else None
+        ask = self._ask if in_foreground() else None
         return Frontend(mode, ask, offers_tools=offers_tools, joins_deltas=not self._flags["jsonl"])
 
     def run(self, session: Session, kind: RunKind, prompt: list[Message]) -> int:
-        run, settings = session.prepare(kind, prompt), session.agent.settings
+        run, settings = session.run_once(kind, prompt), session.agent.settings
         max_idle = settings.max_idle if settings.until_idle else None
-        return self.present(session.run_and_close(run), run.abort, max_idle, lambda: session)
+        return self.present(run.batches, session.abort, max_idle, lambda: session)
 
     def replay(self, chunks: list[Chunk]) -> int:
         async def batches() -> Batches:
@@ -59,7 +59,7 @@ class Presenter:
 
         async def main() -> int:
             abort_on_signals(abort)
-            end, write_failure = await self._show(batches, abort, max_idle)
+            end, write_failure = await self._show(batches, abort, max_idle, ran)
             print_run_summary(end | {"message": None} if write_failure else end)
             if (session := ran()) and (warning := await session.run_on_idle(end)):
                 print_error(f"warning: {warning}")
@@ -72,15 +72,17 @@ class Presenter:
         from agentcli.ui.question import ask_on_terminal
 
         await asyncio.sleep(_DRAW_DELAY)
-        with self._pause(question.id):
+        with self._pause(*question.call_ids):
             return await ask_on_terminal(question)
 
-    async def _show(self, batches: Batches, abort: Abort, max_idle: float | None) -> tuple[Json, int]:
+    async def _show(
+        self, batches: Batches, abort: Abort, max_idle: float | None, ran: Callable[[], Session | None]
+    ) -> tuple[Json, int]:
         stdout, views, write_failure = StdoutWriter(), None, 0
         with ExitStack() as cleanup:
             async with aclosing(batches):
                 async for batch in batches:
-                    views = views or self._views(stdout, "structured" in batch[0].payload, max_idle, cleanup)
+                    views = views or self._views(stdout, batch[0].payload, ran(), max_idle, cleanup)
                     show, as_output = views
                     for chunk in batch:
                         show(chunk)
@@ -90,10 +92,15 @@ class Presenter:
         return batch[-1].payload, write_failure
 
     def _views(
-        self, stdout: StdoutWriter, structured: bool, max_idle: float | None, cleanup: ExitStack
+        self,
+        stdout: StdoutWriter,
+        start: Json,
+        session: Session | None,
+        max_idle: float | None,
+        cleanup: ExitStack,
     ) -> tuple[Show, Format]:
         """Chooses what a person sees of the chunks, and what a script reads of them on stdout."""
-        flags, quiet = self._flags, bool(self._flags["quiet"])
+        flags, quiet, structured = self._flags, bool(self._flags["quiet"]), "structured" in start
 
         def live(descriptor: int, *, answer: bool) -> Show:
             from agentcli.ui.live import LiveView
@@ -112,13 +119,9 @@ class Presenter:
             return show, pipe.json_summary if flags["json"] else final.format
         if stdout.is_terminal:
             return live(stdout.descriptor, answer=True), lambda _: ""
+        if session.agent.is_guided if session else start.get("agentId") == DEFAULT_AGENT:
+            return lines, pipe.Answers(lambda talk: None if quiet else print_info(talk)).format
         return lines, pipe.PlainText().format
-
-
-def resume_garbage_collection() -> None:
-    gc.freeze()
-    gc.set_threshold(50_000)  # a stream makes objects by the thousand, and hardly a cycle
-    gc.enable()
 
 
 async def _write(stdout: StdoutWriter, text: str) -> int:
@@ -133,7 +136,7 @@ async def _write(stdout: StdoutWriter, text: str) -> int:
     return 0
 
 
-def _in_foreground() -> bool:
+def in_foreground() -> bool:
     try:
         with open(os.ctermid(), "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

@@ -45,8 +45,7 @@ def _tell_of_surprises(session: Session, prompt: list[Message], *, is_latest: bo
     if warning := projects.mistaken_prefix(thread):
         notices.append(Notice("warning", warning))
     if old := projects.other_directory(thread, here):
-        hint = "; --here takes this project's latest" if is_latest else ""
-        notices.append(Notice("warning", f"thread {thread.id} was last used in {old}{hint}"))
+        notices.append(Notice("warning", f"thread {thread.id} was last used in {old}"))
     return projects.with_note_of_move(prompt, old, here) if old and is_latest else prompt
 
 

@@ -3,22 +3,25 @@
 import asyncio
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
 from agentcli.app.threads import Threads
 from agentcli.cli import complete
 from agentcli.cli.options import argument, option
+from agentcli.cli.presenter import in_foreground
 from agentcli.cli.stdin import read_piped, typed_text
 from agentcli.core.errors import UsageError
 from agentcli.core.messages import encode
-from agentcli.core.questions import Answer, Question
+from agentcli.core.questions import Answer, Question, UnseenQuestion
 from agentcli.ui.pipe import json_line
+from agentcli.ui.question import ask_on_terminal
 from agentcli.ui.report import print_error
 from agentcli.ui.sanitize import strip_controls
 
 ThreadId = Annotated[str, option("--thread ID", "The thread, or the start of its id.", complete.threads)]
+AskingThread = Annotated[str | None, option("--thread ID", "In place of the argument.", complete.threads)]
+_TARGET = "A question's id, or a thread's for the question that you were shown."
 _RUN = "For a run that this starts"
 
 
@@ -75,33 +78,54 @@ def send(
         _print(json_line(ids | {"repeat": receipt.is_repeat, "startedRun": receipt.has_started_run}))
 
 
-def approve(thread: ThreadId) -> None:
-    """Approve the oldest open question of a thread.
+def approve(
+    target: Annotated[str | None, argument("ID", _TARGET, complete.threads)] = None,
+    thread: AskingThread = None,
+) -> None:
+    """Approve an open question.
 
     The work goes on with no terminal.
     """
-    _answer(thread, Answer(), "Approved")
+    if target and thread:
+        raise UsageError("give an ID or --thread, not both")
+    _answer(target or thread, Answer())
 
 
 def deny(
-    thread: ThreadId, words: Annotated[list[str] | None, argument("REASON", "The agent reads it.")] = None
+    words: Annotated[
+        list[str] | None, argument("ID [REASON]", f"{_TARGET} The agent reads the reason.", complete.threads)
+    ] = None,
+    thread: AskingThread = None,
 ) -> None:
-    """Refuse the oldest open question of a thread.
+    """Refuse an open question.
 
     The work goes on with no terminal.
     """
-    _answer(thread, Answer(approved=False, reason=typed_text(words)), "Refused")
+    target, *reason = [thread, *(words or ())] if thread else words or [""]
+    _answer(target, Answer(approved=False, reason=typed_text(reason)))
 
 
-def _answer(thread: str, answer: Answer, verb: str) -> None:
-    # The user cannot have seen a question that was asked after they typed this command.
-    typed_at = time.time() - time.process_time()
-    question = asyncio.run(Threads(print_error).answer(thread, answer, asked_before=typed_at))
-    _print(strip_controls(f"{verb} {_in_full(question)}".rstrip()) + "\n")
+def _answer(target: str | None, answer: Answer) -> None:
+    if not target:
+        raise UsageError("name a question or its thread; `agentcli status` lists them")
+    threads = Threads(print_error)
+    try:
+        question = asyncio.run(threads.answer(target, answer))
+    except UnseenQuestion as unseen:
+        if not (in_foreground() and (given := asyncio.run(ask_on_terminal(unseen.question)))):
+            raise
+        if not (given.approved or given.reason):
+            given = Answer(approved=False, reason=answer.reason)
+        asyncio.run(threads.answer(unseen.question.question_id, given))
+    else:
+        verb = "Approved" if answer.approved else "Refused"
+        _print(strip_controls(f"{verb} {_in_full(question)}".rstrip()) + "\n")
 
 
 def _in_full(question: Question) -> str:
-    return f"{question.tool_name}:\n{question.preview}" if question.preview else f"this: {question.summary}"
+    if not question.preview:
+        return f"this: {question.summary}"
+    return f"{question.tool_name}{question.purpose}:\n{question.preview}"
 
 
 def _print(text: str) -> None:

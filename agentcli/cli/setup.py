@@ -6,17 +6,16 @@ from typing import Annotated
 
 import typer
 
+from agentcli.app.config_check import check_config
 from agentcli.app.runtime import Runtime
 from agentcli.cli.console import show_listing, write
-from agentcli.cli.options import ConfigFile, Jsonl, errors_in, option
+from agentcli.cli.options import ConfigFile, Jsonl, option
 from agentcli.config.file import load_config
 from agentcli.config.paths import config_path
 from agentcli.core.errors import UsageError
 from agentcli.core.files import open_private
 from agentcli.core.messages import encode
 from agentcli.providers import catalog
-from agentcli.tools import mcp
-from agentcli.tools.schema import check_schema
 from agentcli.ui.report import print_error, print_info
 
 config = typer.Typer(no_args_is_help=True, help="Find and check the config file.")
@@ -38,6 +37,10 @@ project_context = true  # send the environment, AGENTS.md and skills
 # Calls that need no approval, and calls that are always refused.
 # allow = ["shell(pytest *)", "shell(git diff *)"]
 # deny = ["shell(git push *)", "read(**/.env)"]
+
+# The same keys, for the runs in one project.
+# [projects."~/code/app"]
+# check = "pytest -q"
 
 # A tool is a command. Add its name to `tools` above to offer it.
 # With `background = true` the agent goes on talking, and is woken by the result.
@@ -102,21 +105,6 @@ def show_path(config_file: ConfigFile = None) -> None:
 def check(config_file: ConfigFile = None) -> None:
     """Check the config without calling a tool or a model. A missing key is only a warning."""
     loaded, path = load_config(config_file)
-    loader = Runtime(loaded, path).loader()
-    for name, tool in loaded.tools.items():
-        if tool.function:
-            loader.tool(name)
-        for parameter, schema in tool.parameters.items():
-            check_schema(schema, f"{path}: tools.{name}.parameters.{parameter}")
-    for name, agent in loaded.agents.items():
-        own = [agent.model] if agent.model and not agent.base_url else []
-        for key, models in (("model", own), ("fallback_models", agent.fallback_models)):
-            with errors_in(f"{path}: agents.{name}.{key}"):
-                for model in models:
-                    for warning in catalog.check_model(model, loaded.providers):
-                        print_error(f"warning: agents.{name}: {warning}")
-        with errors_in(f"{path}: agents.{name}"):
-            loader.check(agent)
-    for warning in mcp.config_warnings(loaded):
+    for warning in check_config(Runtime(loaded, path)):
         print_error(f"warning: {warning}")
     write(f"{path} is valid\n" if path.exists() else f"There is no {path}, so the built-in agent is used\n")

@@ -10,8 +10,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from agentcli.app.kept import copy_protection
 from agentcli.app.worktrees import worktree_of
-from agentcli.cli import changes, complete
+from agentcli.cli import changes, complete, landing, sandbox
 from agentcli.cli.changes import ThreadId
 from agentcli.cli.console import confirm, show_listing, write
 from agentcli.cli.options import Jsonl, argument, option
@@ -19,6 +20,7 @@ from agentcli.config.paths import data_directory
 from agentcli.core.errors import UsageError
 from agentcli.core.messages import Json, encode, new_id
 from agentcli.jobs.store import JobStore
+from agentcli.providers import prices
 from agentcli.threads import importing, index, indexing, transfer
 from agentcli.threads.ranking import SearchScope
 from agentcli.threads.search import excerpt, search
@@ -47,7 +49,6 @@ def list_threads(
     jsonl: Jsonl = False,
 ) -> None:
     """List threads, the latest first."""
-    from agentcli.providers import prices
 
     def priced(database: index.Database) -> list[Json]:
         listed = index.list_threads(database, resource, fetch, sub_agents=sub_agents)
@@ -165,10 +166,11 @@ def fork(
 ) -> None:
     """Copy a conversation, to take it another way, and print the copy's id."""
     thread = _find(thread_id)
-    outstanding = JobStore(thread.root).inbox(thread.id).owed()
-    _create(new_id() if copy_id is None else copy_id, thread.resource, transfer.fork(thread, at, outstanding))
+    outstanding = JobStore(thread.root).inbox(thread.id).pending()
+    records = transfer.fork(thread, at, outstanding)
+    copy_protection(thread, _create(new_id() if copy_id is None else copy_id, thread.resource, records))
     if outstanding:
-        print_info(f"Outstanding jobs stay with thread {thread.id!r}, and their results go there.")
+        print_info(f"Pending jobs stay with thread {thread.id!r}, and their results go there.")
     if worktree := worktree_of(thread):
         print_info(f"The worktree {worktree.path} stays with thread {thread.id!r}; the copy has none.")
 
@@ -210,7 +212,12 @@ def delete(
     asyncio.run(erase(threads, print_info, discarding))
 
 
-for command in (changes.diff, changes.restore, changes.apply):
+_DEFINED_ELSEWHERE: list[Callable[..., None]] = [
+    *(changes.diff, changes.restore, changes.apply),
+    *(landing.land, landing.update, landing.pr, landing.prune),
+    *(sandbox.shell, sandbox.forward),
+]
+for command in _DEFINED_ELSEWHERE:
     app.command()(command)
 
 
@@ -222,11 +229,12 @@ def _find(thread_id: str) -> Thread:
     return _store().find(thread_id)
 
 
-def _create(thread_id: str, resource: str | None, records: Iterable[Json]) -> None:
+def _create(thread_id: str, resource: str | None, records: Iterable[Json]) -> Thread:
     thread = _store().open(thread_id)
     thread.resource = resource or thread.resource
     asyncio.run(transfer.create(thread, records))
     write(f"{thread.id}\n")
+    return thread
 
 
 def _query_index(query: Callable[[index.Database], list[Json]]) -> list[Json]:

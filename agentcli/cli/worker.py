@@ -1,10 +1,11 @@
 """`worker`: run other machines' jobs on this one."""
 
 import asyncio
-import gc
 import os
 from typing import Annotated
 
+from agentcli.app.worker import WorkerRegistry
+from agentcli.cli.collector import resume_garbage_collection
 from agentcli.cli.options import ConfigFile, option
 from agentcli.config.file import load_config
 from agentcli.config.paths import data_directory
@@ -37,7 +38,6 @@ def worker(
     if name not in config.runners:
         raise UsageError(f"--runner: {unknown('runner', name, config.runners)}")
     require_sdk(UsageError)
-    from agentcli.app.worker import WorkerRegistry
     from agentcli.jobs.temporal.service import WorkerService
 
     os.environ["AGENTCLI_WORKER"] = name  # its sub-agents run this runner's tools right here
@@ -45,7 +45,7 @@ def worker(
     registry = WorkerRegistry(config, path, name, home)
     slots = concurrency or config.jobs.global_concurrency
     service = WorkerService(JobStore(home), config.runners[name], registry.job_for, slots, _log)
-    gc.enable()
+    resume_garbage_collection()
     has_agents = any(tool.is_agent for tool in registry.tools.values())
     asyncio.run(service.serve(list(registry.tools), has_agents=has_agents))
 

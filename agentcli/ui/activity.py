@@ -35,7 +35,7 @@ def _timestamp(payload: Json, key: str) -> float | None:
     return datetime.fromisoformat(payload[key]).timestamp() if payload.get(key) else None
 
 
-@dataclass(slots=True)
+@dataclass
 class Row:
     """One line about a call and its state. To fit a width, it shortens the arguments first."""
 
@@ -71,7 +71,7 @@ class Row:
         return line
 
 
-@dataclass(slots=True)
+@dataclass
 class Call:
     """A tool call, in the foreground or as a job. Times are wall-clock, as jobs outlive this process."""
 

@@ -7,7 +7,7 @@ from agentcli.core.messages import Json
 
 LOOKS_AROUND = ("read_file", "grep", "glob")
 RUNS_A_COMMAND = ("shell", "check")
-GIVES_A_DOCUMENT = (*LOOKS_AROUND, "web_fetch", "skill")  # the last lines of one tell nothing
+GIVES_A_DOCUMENT = (*LOOKS_AROUND, "web_fetch", "skill", "explore")  # the last lines of one tell nothing
 _RANGE = re.compile(r":\d+-\d*$")
 
 
@@ -25,6 +25,10 @@ def describe(name: str, args: Json) -> str | None:
             return f"{pattern} in {' '.join(places)}" if places else pattern
         case "web_fetch", {"url": str(url)}:
             return url if args.get("page", 1) == 1 else f"{url} (page {args['page']})"
+        case "ask_user", {"question": str(question)}:
+            return question
+        case "explore", {"prompt": str(prompt)}:
+            return prompt
         case "wake_me", {"note": str(note)}:
             return f"in {args['after']}: {note}" if args.get("after") else f"at {args.get('at')}: {note}"
     return None

@@ -28,7 +28,7 @@ def plain_line(line: str) -> str:
     return strip_controls(strip_ansi(line).rstrip("\r").rpartition("\r")[2])
 
 
-@dataclass(slots=True)
+@dataclass
 class Excerpts:
     """Cuts outputs and diffs short, unless `in_full`. It keeps the latest outputs whole."""
 

@@ -51,7 +51,7 @@ def _style(kind: tuple[str, ...]) -> str | None:
     return _STYLES.get(kind[:2]) or _STYLES.get(kind[:1])
 
 
-@dataclass(slots=True)
+@dataclass
 class Highlighter:
     """Highlights lines in batches. Pygments cannot resume, so each batch is lexed after a few earlier lines."""
 

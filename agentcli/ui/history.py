@@ -1,7 +1,8 @@
 """Renders stored messages the way they looked live."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from rich.text import Text
@@ -31,17 +32,13 @@ def render(
     *,
     prompt_lines: int | None = None,
     excerpts: Excerpts | None = None,
-    answered_here: Collection[str] = (),
 ) -> list[Text]:
-    """Renders messages as lines, showing at most `prompt_lines` lines of each user message.
-
-    `answered_here` holds the ids of the calls whose question and answer are on the screen already.
-    """
+    """Renders messages as lines, showing at most `prompt_lines` lines of each user message."""
     transcript = Transcript(excerpts=excerpts)
     arguments = {call.id: call.args for message in messages for call in message.calls}
     for message in messages:
         if message.kind == JOB_RESULTS:
-            for chunk in _job_result_chunks(message, arguments):
+            for chunk in job_result_chunks(message, arguments):
                 transcript.show(chunk)
         elif message.role == "user" and not message.kind:
             transcript.end_turn()
@@ -55,12 +52,9 @@ def render(
         else:
             if (approval := message.metadata.get("approval")) and message.results:
                 result = message.results[0]
-                if result.id in answered_here:
-                    transcript.mark_previewed(result.id)
-                else:
-                    transcript.add(_answer_line(approval, result, arguments.get(result.id, {})))
+                transcript.add(_answer_line(approval, result, arguments.get(result.id, {})))
             for part in message.parts:
-                for chunk in _part_chunks(part, arguments, message.metadata.get("details")):
+                for chunk in part_chunks(part, arguments, message.metadata.get("details")):
                     transcript.show(chunk)
             for source in message.metadata.get("sources", ()):
                 transcript.show(Chunk("source", source))
@@ -79,11 +73,13 @@ def render_user_message(message: Message, width: int, max_lines: int | None = No
 def _answer_line(approval: Json, result: ToolResult, args: Json) -> Text:
     rules = list(map(str, approval.get("rules") or ()))
     question = Question(kind="approval", id=result.id, tool_name=result.name, args=args, rules=rules)
+    if edits := approval.get("edits"):
+        question = replace(question, args={"edits": edits}, syntax="diff")
     given = {key: approval[key] for key in ("approved", "reason", "always", "remember") if key in approval}
     return dim(answered(question, Answer(**given)))
 
 
-def _part_chunks(part: Part, arguments: dict[str, Json], details: Json | None) -> list[Chunk]:
+def part_chunks(part: Part, arguments: dict[str, Json], details: Json | None) -> list[Chunk]:
     match part:
         case TextPart():
             return [Chunk("text-delta", {"text": part.text}), Chunk("text-end", {})]
@@ -103,7 +99,7 @@ def _part_chunks(part: Part, arguments: dict[str, Json], details: Json | None) -
     return []
 
 
-def _job_result_chunks(message: Message, arguments: dict[str, Json]) -> Iterable[Chunk]:
+def job_result_chunks(message: Message, arguments: dict[str, Json]) -> Iterable[Chunk]:
     outputs = (block[2] for block in _JOB_OUTPUT.finditer(message.text))
     for job, output in zip(message.metadata.get("jobs", ()), outputs, strict=False):
         payload = job | {"args": arguments.get(job["toolCallId"])}

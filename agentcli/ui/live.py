@@ -46,9 +46,9 @@ class LiveView:
         self._repaint.after(chunk)
 
     @contextmanager
-    def pause(self, about_call: str = "") -> Iterator[None]:
+    def pause(self, *about_calls: str) -> Iterator[None]:
         """Clears the live area, and draws nothing, while a question or the shell uses the terminal."""
-        self._transcript.mark_previewed(about_call)
+        self._transcript.mark_previewed(*about_calls)
         self._transcript.end_reads()
         if not self._pauses:
             self._clear()

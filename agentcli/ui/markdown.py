@@ -31,7 +31,7 @@ _HELD_ROWS = 16
 _MAX_NESTING = 12
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Container:
     """A quotation, or a list item whose marker and text begin at these source columns."""
 

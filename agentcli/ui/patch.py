@@ -1,10 +1,11 @@
-"""Draws a git patch, and says what taking changes back does."""
+"""Draws a git patch and its summary, and says what taking changes back does."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 
 from rich.text import Text
 
+from agentcli.core.diffstat import FileStat, diffstat
 from agentcli.ui.sanitize import one_line, strip_controls
 
 _MAX_LISTED = 20
@@ -21,7 +22,37 @@ def patch_lines(patch: bytes) -> list[Text]:
     return lines
 
 
-def count_files(paths: list[Path]) -> str:
+def summary_lines(patch: bytes) -> list[Text]:
+    """The totals, and then a line for each file."""
+    files = diffstat(patch)
+    added, removed = sum(each.added for each in files), sum(each.removed for each in files)
+    return [
+        Text.assemble((f"{count_files(files)} changed, ", "bold"), _counts(added, removed, 0)),
+        *file_lines(files),
+    ]
+
+
+def file_lines(files: list[FileStat]) -> list[Text]:
+    lines, largest = [], max((max(each.added, each.removed) for each in files), default=0)
+    for each in files:
+        name = f"{each.old_path} → {each.path}" if each.old_path else each.path
+        notes = [each.status] * (each.status in ("new", "deleted")) + ["binary"] * each.is_binary
+        counts = _counts(each.added, each.removed, len(f"+{largest:,}"))
+        note = f" ({', '.join(notes)})" if notes else ""
+        lines.append(Text.assemble("  ", counts, "  ", one_line(name, 4096), (note, "dim")))
+    return lines
+
+
+def review_lines(patch: bytes) -> list[Text]:
+    """A patch for reading: its summary comes first."""
+    return [*summary_lines(patch), Text(), *patch_lines(patch)]
+
+
+def _counts(added: int, removed: int, width: int) -> Text:
+    return Text.assemble((f"+{added:,}".rjust(width), "green"), " ", (f"-{removed:,}".rjust(width), "red"))
+
+
+def count_files(paths: Sized) -> str:
     return f"{len(paths):,} file{'s' * (len(paths) != 1)}"
 
 

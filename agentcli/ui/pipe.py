@@ -1,5 +1,7 @@
 """The output formats that scripts read on stdout. Each takes a chunk, and returns the text to write."""
 
+from collections.abc import Callable
+
 import pydantic_core
 
 from agentcli.core.chunks import Chunk
@@ -40,15 +42,39 @@ class PlainText:
         return text
 
 
+class Answers:
+    """Prints each answer once it is known to be one. What the model says in a step with calls goes to `aside`."""
+
+    def __init__(self, aside: Callable[[str], None]) -> None:
+        self._aside = aside
+        self._pieces: list[str] = []
+        self._has_calls = False
+        self._gap = ""
+
+    def format(self, chunk: Chunk) -> str:
+        if chunk.type == "text-delta":
+            self._pieces.append(chunk.payload["text"])
+        elif chunk.type in ("tool-call", "step-finish", "error", "run-end"):
+            text, self._pieces = "".join(self._pieces), []
+            is_talk = self._has_calls or chunk.type == "tool-call"
+            self._has_calls = chunk.type == "tool-call"
+            if text.strip() and is_talk:
+                self._aside(text.strip())
+            elif text and not is_talk:
+                text, self._gap = self._gap + text.removesuffix("\n") + "\n", "\n"
+                return text
+        return ""
+
+
 class FinalText:
-    """Prints only the last turn's text, and only if that turn finished."""
+    """Prints only the last message, and only if it is an answer, with no calls."""
 
     _text = ""
 
     def format(self, chunk: Chunk) -> str:
-        if chunk.type == "start":
+        if chunk.type in ("start", "step-start"):
             self._text = ""
-        elif chunk.type == "finish":
+        elif chunk.type == "step-finish" and chunk.payload["stepResult"]["reason"] != "tool-calls":
             self._text = chunk.payload["output"]["text"]
         return self._text.removesuffix("\n") + "\n" if chunk.type == "run-end" and self._text else ""
 

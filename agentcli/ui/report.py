@@ -38,6 +38,8 @@ class StatusLines:
         elif self._jobs and chunk.type == "check":
             outcome = "passed" if payload["passed"] else f"failed, on try {payload['attempt']}"
             print_error(f"the check {outcome}: {one_line(payload['command'])}")
+        elif chunk.type == "landed" and not self._quiet:
+            print_error(f"landed on {one_line(payload['branch'])} as {payload['commit'][:12]}")
         elif self._jobs and chunk.type == "message-received":
             print_error(
                 f"message from {one_line(payload['from'] or 'the user')}: {one_line(payload['text'], 200)}"

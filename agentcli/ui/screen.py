@@ -3,6 +3,7 @@
 import asyncio
 import os
 import termios
+from base64 import b64encode
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,9 +16,11 @@ from rich.style import Style, StyleType
 from rich.text import Span, Text
 
 from agentcli.core.chunks import Chunk
+from agentcli.core.messages import encode
 from agentcli.ui.stdout import write_all
 
 FRAME_SECONDS = 1 / 15
+_ROWS_BELOW = 4  # for a prompt
 _LOG_FRAME_SECONDS = 1 / 2  # nobody reads a job's latest line faster than this
 # Erasing down from the screen's very first cell makes tmux copy the screen into its history.
 ERASE_DOWN = "\r\x1b[2K\x1b[C\x1b[J\r"
@@ -82,6 +85,16 @@ class Screen:
             return os.tcgetpgrp(self._terminal.fileno()) == os.getpgrp()
         except OSError:  # it is not our controlling terminal, so job control does not apply
             return True
+
+    def fits(self, lines: list[Text]) -> bool:
+        """Whether the lines can be read without a pager. On a dumb terminal they have to be."""
+        width, height = self.size
+        return self.is_dumb or len(screen_rows(lines[:height], width)) <= height - _ROWS_BELOW
+
+    def copy(self, text: str) -> None:
+        """Asks the terminal to put text on its clipboard (OSC 52), which also works over SSH."""
+        if self._has_styles:
+            self.write(f"\x1b]52;c;{b64encode(encode(text)).decode()}\a")
 
     def render(self, lines: list[Text]) -> str:
         return "".join(self._to_ansi(line) + "\n" for line in lines)

@@ -32,7 +32,7 @@ def _alignment(dashes: str) -> Alignment:
     return "center" if dashes.startswith(":") else "right"
 
 
-@dataclass(slots=True)
+@dataclass
 class Table:
     header: Row
     alignments: tuple[Alignment, ...]

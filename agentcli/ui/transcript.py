@@ -17,12 +17,13 @@ from agentcli.ui.inline import dim, wrap
 from agentcli.ui.markdown import MarkdownStream
 from agentcli.ui.sanitize import one_line, strip_controls
 
+_REFUSED = "The call was not approved"  # as `loop.wording` tells the model
 _MAX_ROWS = 6
 _PROGRESS_BAR_WIDTH = 20
 MESSAGE_LINES = 12  # how much of a long message is shown
 
 
-@dataclass(slots=True)
+@dataclass
 class _Passage:
     """One stretch of answer or of reasoning."""
 
@@ -61,6 +62,7 @@ class Transcript:
         self._calls: dict[str, Call] = {}
         self._reads: list[Row] = []  # in a row, with searches; they become one line when something follows
         self._sources: dict[str, str] = {}  # titles by URL, until the turn ends
+        self._refusal = ""  # the last that was shown in this step
         self._progress: Json | None = None
         self._requested_at: float | None = None  # set while the model works and has shown nothing yet
         self._idle_since: float | None = time.monotonic()
@@ -80,7 +82,7 @@ class Transcript:
                 if self._passage and kind.startswith(self._passage.kind):
                     self._end_passage()
             case "start" | "step-start":
-                self._idle_since, self._requested_at = None, time.time()
+                self._idle_since, self._requested_at, self._refusal = None, time.time(), ""
             case "tool-call-input-streaming-start" | "tool-call":
                 self._end_passage()
                 self._requested_at = None
@@ -99,6 +101,8 @@ class Transcript:
                 self.add(blocks.outside_event(payload["from"], payload["text"], MESSAGE_LINES))
             case "check":
                 self.add(_check_row(payload))
+            case "landed":
+                self.add(dim(strip_controls(f"Landed on {payload['branch']} as {payload['commit'][:12]}")))
             case "notice" if payload["kind"] == "progress":
                 self._progress = payload
             case "notice":
@@ -122,9 +126,9 @@ class Transcript:
         for row in _folded(reads):
             self.add(row)
 
-    def mark_previewed(self, call_id: str) -> None:
-        """Notes that a question has shown what a call will change, so that its diff is not drawn twice."""
-        if call_id in self._calls:
+    def mark_previewed(self, *call_ids: str) -> None:
+        """Notes that a question has shown what calls will change, so that their diffs are not drawn twice."""
+        for call_id in self._calls.keys() & call_ids:
             self._calls[call_id].was_previewed = True
 
     def exclude_wait(self, seconds: float) -> None:
@@ -233,6 +237,8 @@ class Transcript:
             return
         draw = call.error_row if failed else call.result_row
         row = draw(_elapsed(call.started_at), payload, self.excerpts)
+        if failed and row.detail.startswith(_REFUSED):  # one answer may have refused several calls
+            self._refusal, row.detail = row.detail, "" if row.detail == self._refusal else row.detail
         if failed or call.name not in built_in_calls.LOOKS_AROUND or self.excerpts.in_full:
             self.add(row)
         else:

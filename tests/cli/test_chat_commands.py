@@ -52,7 +52,7 @@ def test_changing_thread_agent_and_model(home, server):
         chat.exchange("three", "Hello.")
         chat.exchange("/memory", "Working memory is off")
         chat.exchange("/help", "/compact")
-    assert [request.body["model"] for request in server.requests] == ["m", "big", "o", "m"]
+    assert [request.body["model"] for request in server.requests] == ["m", "big", "o", "big"]
     assert conversation(server.requests[2]) == ["/usr/bin is no command"]
     assert conversation(server.requests[3]) == ["one", "Hello.", "two", "Hello.", "three"]
 

@@ -93,7 +93,7 @@ def test_a_chat_talks_to_the_run_that_it_joins_and_can_stop_it(home, server):
         chat.wait_for("Started.")
         chat.send("are you there?")
         chat.wait_for("Heard.")
-        assert "Heard." in next(home.data.glob("runs/*")).read_text()
+        assert "Sent to the detached run" in chat.text and home.processes("--detach")
         chat.send("/usage")
         chat.wait_for("\ntotal")
         assert re.search(

@@ -95,9 +95,10 @@ def test_a_reader_that_stops_reading_holds_up_neither_storage_nor_signals(home, 
 
 
 def test_a_piped_one_shot_imports_nothing_heavy(home):
+    home.configure(tools=["grep", "shell"])
     home.env["PYTHONPROFILEIMPORTTIME"] = "1"
     imported = {line.split("|")[-1].strip().split(".")[0] for line in home.run("run", "go").err.splitlines()}
-    assert "pycurl" in imported
+    assert "httpx" in imported
     assert not imported & {
         "prompt_toolkit",
         "rich",
@@ -105,6 +106,7 @@ def test_a_piped_one_shot_imports_nothing_heavy(home):
         "pygments",
         "jsonschema",
         "psutil",
+        "regex",
         "sqlite3",
     }
 
@@ -135,3 +137,21 @@ def test_term_during_start_up_is_143_wherever_it_lands(home, server, trap):
     server.script(say(600))
     home.configure(agent='hooks.before_tool_call = "hook.py:check"')
     assert home.run("run", "--jsonl", "go", code=143).end["reason"] == "aborted"
+
+
+@pytest.mark.parametrize(
+    ("agent", "flags", "out", "err"),
+    [
+        ('extends = "default"', [], "Fix the parser\n", "Let me look.\n"),
+        ('extends = "default"', ["-q"], "Fix the parser\n", ""),
+        ("", ["--final"], "Fix the parser\n", ""),
+        ("", [], "Let me look.\n\nFix the parser\n", ""),
+    ],
+)
+def test_talk_between_calls_stays_out_of_the_answer(home, server, agent, flags, out, err):
+    home.configure(agent=agent)
+    looking = call("echo", text="a")
+    looking.body.insert(0, delta(content="Let me look."))
+    server.script(looking, say("Fix the ", "parser"))
+    outcome = home.run("run", *flags, "commit message", stdin="a diff")
+    assert (outcome.out, outcome.err) == (out, err)

@@ -10,6 +10,7 @@ from support.model import KEY, PDF, PNG
 from support.protocols import APIS, answer
 from support.server import DONE, Reply, delta, refuse, response, say
 
+# Recordings are not part of the project. Each is a pair of files, API/NAME.sse and API/NAME.expected.json.
 WIRE_DIR = os.environ.get("AGENTCLI_WIRE_DIR")
 RECORDINGS = sorted(Path(WIRE_DIR).glob("*/*.sse")) if WIRE_DIR else []
 CUT_SHORT = dict.fromkeys(["length", "max_tokens", "incomplete", "pause_turn"], "length")
@@ -27,7 +28,7 @@ def test_a_retry_goes_to_stderr_and_a_pipe_loads_no_terminal_library(home, serve
     assert outcome.out.strip() == "Hello."
     assert "Busy (retry 1 of 2" in outcome.err
     imported = {line.rpartition("|")[2].strip() for line in outcome.err.splitlines()}
-    assert imported & {"pycurl", "httpx", "pygments", "rich.markdown"} == {"pycurl"}
+    assert imported & {"httpx", "truststore", "pygments", "rich.markdown"} == {"httpx"}
 
 
 def test_a_refused_key_is_neither_shown_nor_stored(home, server):

@@ -3,9 +3,10 @@
 import threading
 
 import pytest
+from rich.cells import cell_len
 
 from agentcli.core.questions import Answer, Question
-from agentcli.ui.question import details, parse_reply
+from agentcli.ui.question import details, parse_reply, prompt
 
 from support.server import call, say
 from support.terminal import Chat, Terminal
@@ -26,8 +27,9 @@ def test_chat_shows_what_would_happen_and_takes_no_yes_and_always(home, server):
     with Chat(home, "go") as chat:
         chat.wait_for("Allow shell?")
         assert "│ touch refused\n│ echo two\n" in chat.text
-        chat.send("yes, but wait")
-        chat.send("n too risky")
+        assert chat.draft == "Allow shell? touch refused echo two (2 lines) ›"
+        chat.send("u")
+        chat.send("too risky")
         chat.wait_for("Allow edit_file?")
         assert "│ -old\n│ +new\n" in chat.text
         chat.send("y")
@@ -45,6 +47,52 @@ def test_chat_shows_what_would_happen_and_takes_no_yes_and_always(home, server):
     assert [line for line in stored if line.startswith(("Allowed", "Refused"))] == answers
     assert "too risky" in server.requests[1].last and notes.read_text() == "new\n"
     assert [(home.dir / name).exists() for name in ("refused", "first", "second")] == [False, True, True]
+
+
+@pytest.mark.parametrize("command", ["chat", "run"])
+def test_a_long_edit_is_named_beside_its_question_and_text_refuses_it(home, server, command):
+    home.configure(tools=["write_file"])
+    write = call("write_file", path="docs/OLD.rst", content="line\n" * 86)
+    server.script(write, write, say("Done."))
+    with Terminal(home, f"agentcli {command} go") as terminal:
+        terminal.wait_for("Allow write_file? docs/OLD.rst +86 -0 ›")
+        terminal.send("use docs/NEW.rst instead")
+        terminal.wait_for("Refused write_file: use docs/NEW.rst instead")
+        terminal.wait_for("Allow write_file?", 1 + (command == "run"))
+        terminal.paste("first\nsecond\n")
+        terminal.press("Enter")
+        terminal.wait_for("Done.")
+    assert (
+        "use docs/NEW.rst instead" in server.requests[1].last and "first\nsecond" in server.requests[2].last
+    )
+    assert not (home.dir / "docs").exists()
+
+
+def test_a_reply_that_answers_nothing_stays_in_the_draft(home, server):
+    home.configure(tools=["shell"])
+    server.script(call("shell", command="touch one"), call("shell", command="touch two"))
+    with Chat(home, "--thread t go") as chat:
+        chat.wait_for("Allow shell? touch one")
+        chat.send("/jobs")
+        chat.wait_for("There are no jobs.")
+        chat.type("half a thought")
+        chat.wait_for("› half a thought")
+        home.run("approve", "--thread", "t")
+        chat.wait_for("Allow shell? touch two")
+        chat.type("and another")
+        chat.wait_for("› and another")
+        chat.press("Escape")
+        chat.wait_for("Interrupted.")
+        chat.wait_for("› half a thought\n  and another")
+    assert (home.dir / "one").exists() and not (home.dir / "two").exists()
+
+
+@pytest.mark.parametrize("middle", ["x" * 500, "日本語" * 50, "\x1b[2K\n" * 30])
+def test_the_last_line_fits_and_keeps_both_ends_of_a_command(middle):
+    question = Question(kind="approval", id="c", tool_name="shell", preview=f"make {middle}; rm a.txt")
+    line = prompt(question, 80)
+    assert line.startswith("Allow shell? make ") and "; rm a.txt" in line
+    assert line.isprintable() and cell_len(line) <= 72
 
 
 def test_keys_typed_ahead_in_chat_stay_in_the_draft(home, server):
@@ -111,8 +159,13 @@ def test_run_asks_on_the_terminal_though_stdin_is_a_pipe(home, server, redirecti
         ("approval", "n", Answer(approved=False)),
         ("approval", "No: use git", Answer(approved=False, reason="use git")),
         ("approval", "", None),
-        ("approval", "and then", None),
-        ("approval", "nothing", None),
+        ("approval", "r", None),
+        ("approval", "n use git", Answer(approved=False, reason="use git")),
+        ("approval", "no.", Answer(approved=False)),
+        ("approval", "no need to", Answer(approved=False, reason="no need to")),
+        ("approval", "yes, but wait", Answer(approved=False, reason="yes, but wait")),
+        ("approval", "nothing", Answer(approved=False, reason="nothing")),
+        ("confirm", "maybe", None),
         ("input", "no", Answer(approved=False)),
         ("input", "[1]", Answer(data=[1])),
         ("input", "NaN", Answer(data="NaN")),

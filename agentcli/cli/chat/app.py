@@ -15,8 +15,10 @@ from agentcli.cli.chat.commands import Commands
 from agentcli.cli.chat.compose import Composer
 from agentcli.cli.chat.current import CurrentSession
 from agentcli.cli.chat.leaving import Leaving
+from agentcli.cli.chat.planning import Planning
+from agentcli.cli.collector import resume_garbage_collection
 from agentcli.cli.flags import Flags
-from agentcli.cli.presenter import resume_garbage_collection
+from agentcli.core.chunks import Chunk
 from agentcli.core.errors import AgentError, explain
 from agentcli.core.files import open_private
 from agentcli.core.messages import Message, Part
@@ -28,6 +30,7 @@ from agentcli.ui.chat.view import ChatView
 from agentcli.ui.sanitize import one_line
 
 _SLASH = re.compile(r"(/[\w?-]*)(?: +(.*))?")  # one line, and not a path such as /usr/bin
+_SLASH_WITH_TEXT = re.compile(r"(/\w+)\s+(.*)", re.S)
 _BANG = re.compile(r"(!!?) *([^!\s].*)")
 
 
@@ -43,7 +46,7 @@ class ChatApp:
     """Runs a chat. The input line calls `submit`, `interrupt`, `leave`, `pop_queued` and `choices`."""
 
     def __init__(self, flags: Flags) -> None:
-        thread = flags.thread(prefers_project=True)
+        thread = flags.thread()
         history = prompt_history.path(thread.root) if thread else None
         if history:
             os.close(open_private(history))
@@ -51,7 +54,9 @@ class ChatApp:
         self._view.show_info("agentcli · /help lists commands · Ctrl-D leaves")
         self._current = CurrentSession(flags, thread, self._view)
         self._leaving = Leaving(self._current, self._view)
-        self._commands = Commands(self._current, self._view, self)
+        self._planning = Planning(self._current, self._view, self)
+        self._current.listener = self._follow_plan
+        self._commands = Commands(self._current, self._view, self, self._planning)
         self._composer = Composer()
         self._typed_ahead: deque[_TypedAhead] = deque()
         self._sending: asyncio.Task[None] | None = None
@@ -84,21 +89,21 @@ class ChatApp:
 
     def submit(self, text: str) -> None:
         try:
-            if slash := _SLASH.fullmatch(text):
+            if slash := _SLASH.fullmatch(text) or self._command_with_text(text):
                 self._command(text, slash[1], slash[2] or "")
             elif bang := _BANG.fullmatch(text):
-                task = self._start(self._shell(bang[2], shares=bang[1] == "!"))
+                task = self.spawn(self._shell(bang[2], shares=bang[1] == "!"))
                 self._shells.add(task)
                 task.add_done_callback(self._shells.discard)
             elif text.strip():
-                self._say(text)
+                self.say(text)
         except AgentError as error:
             self._view.show_error(str(error))
             if not slash:
                 self._view.prompt.set_draft(text)
 
     def queue(self, text: str) -> None:
-        self._say(text, is_queued=True)
+        self.say(text, is_queued=True)
 
     def interrupt(self) -> bool:
         if self._leaving.stay():
@@ -131,6 +136,21 @@ class ChatApp:
             return table[command].choices() if command in table else ()
         return ()
 
+    def compose(self, text: str) -> Message:
+        return self._composer.message(text, self._current.session.loader.workspace.directory)
+
+    def _command_with_text(self, text: str) -> re.Match[str] | None:
+        found = _SLASH_WITH_TEXT.fullmatch(text)
+        return (
+            found if found and (command := self._commands.table.get(found[1])) and command.is_text else None
+        )
+
+    def _follow_plan(self, chunk: Chunk) -> None:
+        if chunk.type == "start":
+            self._planning.withdraw()
+        elif chunk.type == "run-end" and chunk.payload["reason"] == "done" and not self._typed_ahead:
+            self._planning.offer()
+
     def _command(self, text: str, name: str, argument: str) -> None:
         command = self._commands.find(name, argument)
 
@@ -141,27 +161,28 @@ class ChatApp:
             await command.act(argument)
 
         if command.act is None:
-            self._say(text)
-        elif command.waits and (argument or not command.argument):
+            self.say(text)
+        elif command.waits and (argument or command.is_text or not command.argument):
             self._after_turn(_TypedAhead(text, act))
         else:
-            self._start(act())
+            self.spawn(act())
 
-    def _say(self, text: str, *, is_queued: bool = False) -> None:
+    def say(self, text: str, *, is_queued: bool = False) -> None:
         """Sends a message: to the running turn's next step, or as a turn of its own."""
         session = self._current.session
-        message = self._composer.message(text, session.loader.workspace.directory)
+        message = self.compose(text)
         # What follows a command such as /new or /model is meant for what that command sets up.
         must_wait = is_queued or self._shells or any(not line.message for line in self._typed_ahead)
         if session.can_steer and not must_wait:
-            self._start(self._send(message, is_queued=False))
+            self.spawn(self._send(message, is_queued=False))
         else:
             self._after_turn(_TypedAhead(text, partial(self._send, message, is_queued=is_queued), message))
 
     def _after_turn(self, line: _TypedAhead) -> None:
+        self._planning.withdraw()
         self._typed_ahead.append(line)
         if self._sending is None or self._sending.done():
-            self._sending = self._start(self._act_on_typed_ahead())
+            self._sending = self.spawn(self._act_on_typed_ahead())
         self._view.refresh(at_once=False)  # a line that is taken up straight away never shows as queued
 
     async def _act_on_typed_ahead(self) -> None:
@@ -180,7 +201,7 @@ class ChatApp:
         message.parts[:0] = [output for thread, output in self._shell_outputs if thread is session.thread]
         self._shell_outputs = []
         # A message for a turn in progress shows when that turn takes it.
-        if session.is_joined:
+        if session.is_running_elsewhere:
             self._view.show_info(f"Sent to the detached run: {one_line(message.text, 50)}")
         elif is_queued or not session.can_steer:
             self._view.echo(message)
@@ -203,13 +224,14 @@ class ChatApp:
 
     async def _shell(self, command: str, *, shares: bool) -> None:
         session = self._current.session
+        workspace = session.agent.workspace
         if shares:
-            output = await shell.share(command, self._view, session.loader.workspace)
+            output = await shell.share(command, self._view, workspace)
             self._shell_outputs.append((session.thread, output))
         else:
-            await shell.hand_over(command, self._view, session.loader.workspace)
+            await shell.run_in_terminal(command, self._view, workspace)
 
-    def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         def finish(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
@@ -224,7 +246,12 @@ class ChatApp:
         thread = session.thread.id if session.thread else "no memory"
         agent, tokens = session.agent, self._current.spending.total.total_tokens
         queued = [*(each.text for each in session.steering), *(line.text for line in self._typed_ahead)]
-        used, follower = self._current.context_tokens, self._current.follower
+        used, others = self._current.context_tokens, self._current.others
+        modes = {
+            "joined": others and others.is_joined,
+            "plan": agent.settings.plan,
+            "auto": agent.settings.auto,
+        }
         return ChatState(
             agent.name,
             agent.model.name,
@@ -232,7 +259,7 @@ class ChatApp:
             tokens,
             queued,
             session.is_busy,
-            mode="joined" if follower and follower.is_joined else "auto" if agent.settings.auto else "",
+            mode=next((name for name, is_on in modes.items() if is_on), ""),
             context_limit=agent.settings.context_tokens
             or (prices.context_window(agent.model.name) if used else None),
             context_tokens=used,
@@ -244,7 +271,7 @@ class ChatApp:
             self._view.add(output_block("Not sent:", text))
         if thread and thread.path.exists():
             command = self._current.resume_command()
-            if has_detached or self._current.session.is_joined:
+            if has_detached or self._current.session.is_running_elsewhere:
                 self._view.add(output_block("The work goes on. To come back:", f"agentcli status\n{command}"))
             elif not self._commands.show_outstanding_jobs(command):
                 self._view.add(output_block("To come back:", command))

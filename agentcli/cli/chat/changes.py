@@ -1,17 +1,22 @@
-"""`/diff`, and taking files back after `/undo`."""
+"""`/diff`, and taking files back after `/undo` or `/rewind`."""
 
+from functools import partial
+
+from agentcli.cli import user_programs
 from agentcli.cli.chat.command import Command
 from agentcli.cli.chat.current import CurrentSession
 from agentcli.core.messages import Message
 from agentcli.ui.chat.blocks import output_block
 from agentcli.ui.chat.view import ChatView
-from agentcli.ui.patch import patch_lines
+from agentcli.ui.patch import review_lines, summary_lines
 
 
 def commands(current: CurrentSession, view: ChatView) -> dict[str, Command]:
     async def show(_: str) -> None:
         if patch := await current.session.changes(view.show_error).diff(binary=False):
-            view.add(lambda _: patch_lines(patch))
+            lines, directory = review_lines(patch), current.session.loader.workspace.directory
+            was_paged = await view.page(lines, partial(user_programs.page, directory=directory))
+            view.add(lambda _: summary_lines(patch) if was_paged else lines)
         else:
             view.show_info("There are no changes by the agent to show.")
 
@@ -26,10 +31,12 @@ async def offer_to_restore(current: CurrentSession, view: ChatView, undone: list
     if not session.thread:
         return
     result = await session.changes(view.show_error).restore(undone, dry_run=True)
-    if result.restored:
-        if not await view.confirm(restoring.question(result, directory)):
-            view.show_info("The files stay as they are.")
-            return
-        result = await session.changes(lambda _: None).restore(undone)
-    if lines := restoring.report(result, directory):
+    if result.restored and not await view.confirm(restoring.question(result, directory)):
+        view.show_info("The files stay as they are.")
+        return
+    question = restoring.unsure_question(result, directory)
+    unsure = bool(question and await view.confirm(question))
+    if result.restored or unsure:
+        result = await session.changes(lambda _: None).restore(undone, unsure=unsure)
+    if lines := restoring.report(result, directory, session.thread.id):
         view.add(output_block(lines[0], "\n".join(lines[1:])))

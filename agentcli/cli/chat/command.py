@@ -6,7 +6,7 @@ from dataclasses import dataclass
 Choices = Callable[[], Iterable[tuple[str, str]]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Command:
     # None for a skill, whose line is sent as a message.
     act: Callable[[str], Coroutine[None, None, None]] | None
@@ -14,4 +14,5 @@ class Command:
     argument: str = ""
     choices: Choices = tuple
     waits: bool = False  # for the turn in progress, unless it is only asked to list its choices
+    is_text: bool = False  # its argument is a prompt, which may have several lines
     is_echoed: bool = True  # a message that it sends shows in its place otherwise

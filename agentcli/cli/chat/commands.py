@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Protocol
 
 from agentcli.app.session import Session
-from agentcli.cli.chat import changes, modes, output, skills
+from agentcli.cli.chat import changes, context, modes, output, skills
 from agentcli.cli.chat.command import Command
 from agentcli.cli.chat.current import CurrentSession
+from agentcli.cli.chat.planning import Planning
 from agentcli.core.errors import UsageError, unknown
 from agentcli.core.messages import Message, new_id
 from agentcli.jobs.job import Job
@@ -19,10 +21,11 @@ from agentcli.ui.chat.view import ChatView
 from agentcli.ui.durations import ago, duration
 from agentcli.ui.sanitize import one_line
 
+_BUILT_IN_SKILLS = ("/review", "/init")
 _LISTED = 15
 _LOG_LINES = 40
 _KEYS = [
-    ("@path", "Attach a file."),
+    ("@path", "Attach a file. An image can also be dragged in."),
     ("!command", "Run it; the output goes with your next message."),
     ("!!command", "Give it the terminal; the agent sees nothing."),
     ("Enter", "During an answer, the agent gets it at its next step."),
@@ -42,10 +45,13 @@ class ChatActions(Protocol):
 
 
 class Commands:
-    def __init__(self, current: CurrentSession, view: ChatView, chat: ChatActions) -> None:
+    def __init__(
+        self, current: CurrentSession, view: ChatView, chat: ChatActions, planning: Planning
+    ) -> None:
         self._current = current
         self._view = view
         self._chat = chat
+        self._planning = planning
         self._own = {
             "/help": Command(self._help, "Show this."),
             "/new": Command(self._new, "Start a new thread.", waits=True),
@@ -60,6 +66,7 @@ class Commands:
             "/bg": Command(self._background, "Let the running tool go on as a job."),
             "/retry": Command(self._retry, "Answer the last message again.", waits=True),
             "/undo": Command(self._undo, "Take the last message back.", waits=True),
+            "/rewind": Command(self._rewind, "Go back to an earlier message.", waits=True),
             "/compact": Command(self._compact, "Summarise the older messages.", waits=True),
             "/memory": Command(self._memory, "Show the working memory."),
             "/usage": Command(self._usage, "Show tokens and cost."),
@@ -75,6 +82,8 @@ class Commands:
         """Every command. A skill cannot take the name of one of ours."""
         ours = (
             self._own
+            | self._planning.commands
+            | context.commands(self._current, self._view)
             | modes.commands(self._current, self._view)
             | changes.commands(self._current, self._view)
             | output.commands(self._current, self._view)
@@ -105,7 +114,7 @@ class Commands:
         rows = [
             (f"{name} {command.argument}", command.help)
             for name, command in self.table.items()
-            if command.act
+            if command.act or name in _BUILT_IN_SKILLS
         ]
         self._view.add(listing([*rows, ("", ""), *_KEYS]))
 
@@ -146,10 +155,10 @@ class Commands:
         agent, rows = self._session.agent, []
         served = [tool for server in agent.servers for tool in await server.tools()]
         for tool in [*agent.tools.values(), *served]:
-            outlook = {"ask": "asks first", "deny": "denied"}.get(
-                self._session.context.permissions.outlook(tool)
+            default_decision = {"ask": "asks first", "deny": "denied"}.get(
+                self._session.context.permissions.default_decision(tool)
             )
-            note = ", ".join(filter(None, ["background" * bool(tool.policy.background), outlook]))
+            note = ", ".join(filter(None, ["background" * bool(tool.policy.background), default_decision]))
             summary = one_line(tool.description.split(". ")[0], 100)
             rows.append((tool.name, f"{summary} ({note})" if note else summary))
         self._list(rows, None, "This agent has no tools.")
@@ -190,6 +199,20 @@ class Commands:
     async def _undo(self, _: str) -> None:
         if not (taken := await self._session.undo()):
             raise UsageError("there is no message to undo")
+        await self._after_taking_back(taken)
+
+    async def _rewind(self, _: str) -> None:
+        if not (prompts := list(islice(self._session.prompts(), _LISTED))):
+            raise UsageError("there is no message to go back to")
+        chosen = await self._view.choose(
+            "Go back to before which message? The latest is first.", [each.text for each in prompts]
+        )
+        if isinstance(chosen, int):
+            await self._after_taking_back(await self._session.rewind(prompts[chosen].id))
+        else:
+            self._view.show_info("Nothing was taken back.")
+
+    async def _after_taking_back(self, taken: list[Message]) -> None:
         self._warn_of_jobs(taken)
         self._view.show_info(f"Took back “{one_line(taken[0].text, 50)}” and what followed.")
         await changes.offer_to_restore(self._current, self._view, taken)

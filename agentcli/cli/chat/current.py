@@ -1,11 +1,13 @@
 """The session that a chat has open, and what the chat says about its chunks."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from agentcli.app import projects
-from agentcli.cli.chat.following import Follower
+from agentcli.app.kept import for_another_thread
+from agentcli.cli.chat.following import OthersView
 from agentcli.cli.chat.spending import Spending
 from agentcli.cli.flags import Flags
 from agentcli.config.resolve import Options
@@ -13,7 +15,7 @@ from agentcli.config.settings import Settings
 from agentcli.core.chunks import Chunk
 from agentcli.core.messages import Json, Message, Usage
 from agentcli.core.questions import Answer, Question
-from agentcli.loop.run import Run
+from agentcli.loop.run import RunProgress
 from agentcli.loop.run_context import Frontend
 from agentcli.threads.replay import is_prompt
 from agentcli.threads.thread import Thread
@@ -30,9 +32,10 @@ class CurrentSession:
         directory = self._directory_for(thread, flags.runtime.loader().workspace.directory)
         frontend = Frontend("chat", self._ask, answers_jobs=True, joins_deltas=True)
         self.session = flags.session(thread, frontend, directory)
-        self.follower: Follower | None = None
+        self.others: OthersView | None = None
         self.spending = Spending()
         self.context_tokens = 0  # of the latest request with its answer, as the provider counted them
+        self.listener: Callable[[Chunk], None] = lambda _: None  # of the runs of whichever session is open
         self._given = self.session.options
         self._shown_errors: set[str] = set()  # in this run
 
@@ -41,17 +44,17 @@ class CurrentSession:
         self._view.jobs.clear()
         messages: list[Message] = []
         if thread := self.session.thread:
-            self.follower = Follower(self.session, thread, self._view, self.spending, self._measure_context)
+            self.others = OthersView(self.session, self._view, self.spending, self._measure_context)
             if self.flags["thread"] == thread.id and (warning := projects.mistaken_prefix(thread)):
                 self._view.show_error(warning)
-            self.follower.show_history(messages := self._last_exchanges())
+            self.others.show_history(messages := self._last_exchanges())
         self.context_tokens = 0
         self._measure_context(messages)
-        owed = self.session.jobs.inbox.owed()
+        pending = self.session.jobs.inbox.pending()
         for job in self.session.jobs.outstanding():
-            if job.id in owed:
+            if job.id in pending:
                 self._view.jobs.track(job.describe())
-        self.session.publisher.listeners.append(self._show)
+        self.session.publisher.listeners += [self._show, self.listener]
         await self.session.__aenter__()
 
     async def move_to(self, thread: Thread | None, *, agent: str | None, greeting: str) -> None:
@@ -62,12 +65,22 @@ class CurrentSession:
             self._given = _untitled(self._given)
             old.options = _untitled(old.options)
         directory = self._directory_for(thread, Path(old.agent.origin.directory))
-        new = self.flags.runtime.session(old.agent.name, old.options, thread, old.frontend, directory)
+        options, is_resumed = old.options, bool(thread and thread.path.exists())
+        if thread and old.thread and is_resumed and thread.id != old.thread.id:
+            options = replace(options, settings=for_another_thread(options.settings, self.flags.settings))
+        new = self.flags.runtime.session(
+            agent or old.agent.name,
+            options,
+            thread,
+            old.frontend,
+            directory,
+            is_agent_chosen=bool(self.flags["agent"]),
+        )
         new.granted = old.granted
-        if agent and agent != old.agent.name:
-            await new.configure(agent=agent, options=self._given)
-        if self.follower:
-            self.follower.close()
+        if options is not old.options:
+            self._given = new.options
+        if self.others:
+            self.others.close()
         await old.aclose()
         self.session = new
         self._view.show_info(greeting)
@@ -84,6 +97,12 @@ class CurrentSession:
         changed, options = Settings.parse(changes, ""), self.session.options
         await self.session.configure(options=replace(options, settings=options.settings.overlaid(changed)))
         self._given = replace(self._given, settings=self._given.settings.overlaid(changed))
+
+    async def accept_plan(self, *, auto: bool) -> None:
+        await self.session.accept_plan(auto=auto)
+        now = self.session.options.settings
+        kept = {key: getattr(now, key) for key in now.model_fields_set & {"plan", "auto", "no_auto"}}
+        self._given = replace(self._given, settings=self._given.settings.overlaid(Settings.parse(kept, "")))
 
     def resume_command(self) -> str:
         session, settings = self.session, self.session.options.settings
@@ -121,10 +140,10 @@ class CurrentSession:
         return messages[::-1]
 
     def _show(self, chunk: Chunk) -> None:
-        if self.follower and chunk.type in ("start", "message-received"):
-            self.follower.show_new_messages()  # they came first
+        if self.others and chunk.type in ("start", "message-received"):
+            self.others.show_new()  # they came first
         self._view.show(chunk)
-        run = self.session.run
+        run = self.session.current_run
         if chunk.type == "error":
             self._show_error(chunk.payload, run)
         elif chunk.type == "step-finish":
@@ -139,7 +158,7 @@ class CurrentSession:
         elif run and chunk.type == "run-end":
             self._show_end(chunk.payload, run)
 
-    def _show_error(self, payload: Json, run: Run | None) -> None:
+    def _show_error(self, payload: Json, run: RunProgress | None) -> None:
         self._shown_errors.add(message := payload["error"]["message"])
         self._view.show_error(message)
         if run and payload.get("promptWithdrawn"):
@@ -149,15 +168,15 @@ class CurrentSession:
         elif run and run.turns and self.session.has_unanswered_results():
             self._view.show_info("The results are kept: /retry tries again.")
 
-    def _show_end(self, end: Json, run: Run) -> None:
+    def _show_end(self, end: Json, run: RunProgress) -> None:
         self.spending.close_run(Usage.load(end["usage"]))
-        if run.is_handed_over:
+        if run.is_paused:
             return
         if end["reason"] not in ("aborted", "needs-input") or end["pendingToolCalls"]:
             self._show_error_once(end["message"])
         if run.prompt and not run.turns:  # the message never reached the thread
             self._view.prompt.set_draft(run.prompt[-1].text)
-        if run.gave_up and self.session.jobs.inbox.owed():
+        if run.gave_up and self.session.jobs.inbox.pending():
             self._view.show_info("Jobs go on, and their results come with your next message.")
         self._view.refresh()
 

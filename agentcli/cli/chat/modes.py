@@ -13,9 +13,10 @@ from agentcli.ui.chat.view import ChatView
 
 def commands(current: CurrentSession, view: ChatView) -> dict[str, Command]:
     async def auto(_: str) -> None:
-        await current.change_settings({"auto": (is_on := not settings().auto)})
+        await current.change_settings({"auto": (is_on := not settings().auto), "no_auto": False})
         on = "Auto is on: changes in this directory, and commands in the sandbox, need no approval."
-        view.show_info(on if is_on else "Auto is off: changes and commands ask first.")
+        inside = " They stay in the sandbox." * bool(current.session.agent.workspace.sandbox)
+        view.show_info(on if is_on else f"Auto is off: changes and commands ask first.{inside}")
 
     async def check(command: str) -> None:
         if command:
@@ -40,7 +41,7 @@ def commands(current: CurrentSession, view: ChatView) -> dict[str, Command]:
             view.show_info("Nothing is going on, and nothing needs you.")
 
     async def stop(_: str) -> None:
-        if not current.session.is_joined:
+        if not current.session.is_running_elsewhere:
             raise UsageError("no detached run is working on this thread; Esc stops this chat's own answer")
         await Threads(view.show_error).stop(current.session.require_thread().id)
 

@@ -6,7 +6,7 @@ import os
 from agentcli.core.messages import File, encode
 from agentcli.ui.chat.blocks import output_block
 from agentcli.ui.chat.view import ChatView
-from agentcli.workspace.commands import stream_command
+from agentcli.workspace.commands import in_view, stream_command
 from agentcli.workspace.workspace import Workspace
 
 _KEPT = 32_000  # bytes, from the end
@@ -36,12 +36,16 @@ async def share(command: str, view: ChatView, workspace: Workspace) -> File:
     return File.of(f"$ {command}", "text/plain", encode(f"{output.rstrip()}\n[exit {code}]".lstrip("\n")))
 
 
-async def hand_over(command: str, view: ChatView, workspace: Workspace) -> None:
+async def run_in_terminal(command: str, view: ChatView, workspace: Workspace) -> None:
     view.show_info(f"$ {command}")
     view.flush()
     async with view.prompt.release_terminal():
-        process = await asyncio.create_subprocess_exec(*_in_shell(command), cwd=workspace.directory)
-        await process.wait()
+        with in_view(workspace, _in_shell(command), os.environ | dict(workspace.variables)) as (
+            argv,
+            environment,
+        ):
+            process = await asyncio.create_subprocess_exec(*argv, cwd=workspace.directory, env=environment)
+            await process.wait()
         # A line's worth of spaces wraps, and so starts a new line, only if the output did not end with one.
         print(" " * os.get_terminal_size().columns, end="\r", flush=True)
     view.refresh()

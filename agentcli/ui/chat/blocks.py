@@ -1,6 +1,6 @@
 """Renders the chat's own output: the status bar, errors and the output of commands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
@@ -11,8 +11,10 @@ from agentcli.ui.excerpts import plain_line
 from agentcli.ui.inline import dim, hanging_indent, wrap
 from agentcli.ui.sanitize import one_line, strip_controls
 
+_BAR = 30  # cells
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class ChatState:
     """The state of the chat that the view cannot learn from chunks."""
 
@@ -63,6 +65,29 @@ def output_block(title: str, output: str) -> Block:
     """Shows a program's output under a title, unwrapped so that it copies cleanly."""
     body = [Text(plain_line(line)) for line in output.rstrip().split("\n")] if output.strip() else []
     return lambda width: [*dim_block(title)(width), *body]
+
+
+def token_shares(parts: Mapping[str, int], limit: int | None) -> Block:
+    """Shows the estimated size of a request, and each part's share of that, largest first."""
+    total = sum(parts.values())
+    of_limit = f", {total / limit:.0%} of the window of {limit:,}" if limit else ""
+    ordered = sorted(parts.items(), key=lambda part: -part[1])
+    rows = [
+        (name, f"{size:>{len(f'{total:,}')},}", f"{size / total:4.0%}", "━" * round(_BAR * size / total))
+        for name, size in ordered
+    ]
+    names = max(map(cell_len, parts), default=0)
+
+    def lines(width: int) -> list[Text]:
+        shares = [
+            Text.assemble((set_cell_size(name, names), "cyan"), f"  {size} {share} ", (bar, "dim"))
+            for name, size, share, bar in rows
+        ]
+        for line in shares:
+            line.truncate(width - 1)
+        return [*wrap(Text(f"The next request has about {total:,} tokens{of_limit}."), width), *shares]
+
+    return lines
 
 
 def listing(rows: Sequence[Sequence[str]], *, figures: bool = False) -> Block:

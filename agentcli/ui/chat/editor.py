@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from itertools import islice, takewhile
 from pathlib import Path
 
 from prompt_toolkit.application import in_terminal
@@ -33,6 +34,7 @@ from agentcli.core.questions import Answer, Question
 from agentcli.ui import question as questions
 from agentcli.ui.chat.canvas import Canvas
 from agentcli.ui.chat.input_line import Frame, Listener
+from agentcli.ui.chat.pastes import MAX_DROP, Pastes, image_mentions
 from agentcli.ui.external_editor import edit_text
 from agentcli.ui.sanitize import one_line
 from agentcli.ui.screen import Screen
@@ -103,6 +105,7 @@ class Editor:
         self._footer = ANSI("")
         self._last_key = 0.0
         self._asking: tuple[Question, asyncio.Future[Answer | None]] | None = None
+        self._pastes = Pastes()
         self._reply = Buffer(multiline=False)
         self._draft = Buffer(
             history=FileHistory(history) if history else InMemoryHistory(),
@@ -128,8 +131,9 @@ class Editor:
         self._canvas.draw(frame.finished, frame.live)
 
     def set_draft(self, text: str) -> None:
-        if not self._draft.text:  # never replace what the user has typed
-            self._draft.document = Document(text)
+        """Puts text in the draft, ahead of whatever the user has typed there."""
+        if not self._draft.text.startswith(text):
+            self._draft.document = Document("\n".join(filter(None, [text, self._draft.text])))
 
     async def wait_for_typing_pause(self) -> None:
         layout = self._canvas.layout
@@ -143,7 +147,6 @@ class Editor:
         self._canvas.key_processor.feed_multiple(self._canvas.input.read_keys())
         self._canvas.key_processor.process_keys()
         self._asking = question, asyncio.get_running_loop().create_future()
-        self._reply.reset()
         self._draft.cancel_completion()
         self._canvas.layout.focus(self._reply)
         self._canvas.invalidate()
@@ -151,6 +154,7 @@ class Editor:
             return await self._asking[1]
         finally:
             self._asking = None
+            self._keep_reply()
             self._canvas.layout.focus(self._draft)
 
     @asynccontextmanager
@@ -174,7 +178,7 @@ class Editor:
             return [("class:mark", "  " if line or wrapped else "› ")]
 
         def question_prompt() -> str:
-            return questions.prompt(self._asking[0]) if self._asking else ""
+            return questions.prompt(self._asking[0], self._screen.size[0]) if self._asking else ""
 
         search = SearchToolbar(backward_search_prompt="search: ", ignore_case=True)
         control = BufferControl(self._draft, search_buffer_control=search.control, preview_search=True)
@@ -195,7 +199,12 @@ class Editor:
         empty = Condition(lambda: not self._canvas.current_buffer.text)
         # Alt sends Escape and the other key together, so a lone one need not wait for a second.
         alone = Condition(lambda: not self._canvas.key_processor.input_queue)
+        after_label = Condition(lambda: bool(self._label_before_cursor()))
         for names, when, handler in [
+            (["<bracketed-paste>"], drafting | replying, self._paste),
+            (["backspace"], (drafting | replying) & after_label, self._delete_label),
+            (["/"], drafting, self._type_or_drop),
+            (["'"], drafting, self._type_or_drop),
             (["enter"], drafting, self._send),
             (["escape", "enter"], drafting, self._insert_newline),
             (["c-j"], drafting, self._insert_newline),
@@ -222,11 +231,45 @@ class Editor:
         menu, draft.complete_state = draft.complete_state, None
         if menu and menu.current_completion and not draft.text.startswith("/"):
             return  # this Enter only picked a file from the menu
-        draft.text = text = encode(draft.text.rstrip()).decode()
+        draft.text = text = self._text_of(draft)
         with suppress(OSError):  # a full disk is reported by the turn
             draft.append_to_history()
         draft.reset()
         self._listener.submit(text)
+
+    def _text_of(self, buffer: Buffer) -> str:
+        return encode(self._pastes.unfold(buffer.text).rstrip()).decode()
+
+    def _paste(self, event: KeyPressEvent) -> None:
+        text = event.data.replace("\r\n", "\n").replace("\r", "\n")
+        if not (event.current_buffer is self._draft and self._attach_images(text)):
+            event.current_buffer.insert_text(self._pastes.fold(text))
+
+    def _type_or_drop(self, event: KeyPressEvent) -> None:
+        """Some terminals type a dragged file's path instead of pasting it. Its keys then arrive all at once."""
+        waiting, rest = self._canvas.key_processor.input_queue, ""
+        if not self._draft.document.text_before_cursor[-1:].strip():
+            rest = "".join(takewhile(str.isprintable, (key.data for key in islice(waiting, MAX_DROP))))
+        if rest and self._attach_images(event.data + rest):
+            for _ in rest:
+                waiting.popleft()
+        else:
+            self._draft.insert_text(event.data)
+
+    def _attach_images(self, dropped: str) -> bool:
+        before = self._draft.document.text_before_cursor
+        if before.startswith("!") or not (mentions := image_mentions(dropped)):
+            return False
+        if before.endswith("@"):
+            self._draft.delete_before_cursor()
+        self._draft.insert_text(" " * bool(before.removesuffix("@")[-1:].strip()) + mentions)
+        return True
+
+    def _label_before_cursor(self) -> str:
+        return self._pastes.label_ending(self._canvas.current_buffer.document.text_before_cursor)
+
+    def _delete_label(self, event: KeyPressEvent) -> None:
+        event.current_buffer.delete_before_cursor(len(self._label_before_cursor()))
 
     def _insert_newline(self, _: KeyPressEvent) -> None:
         self._draft.insert_text("\n")
@@ -255,7 +298,8 @@ class Editor:
     async def _open_external_editor(self, _: KeyPressEvent) -> None:
         async with self.release_terminal():
             try:
-                self._draft.document = Document(await asyncio.to_thread(edit_text, self._draft.text))
+                text = self._pastes.unfold(self._draft.text)
+                self._draft.document = Document(await asyncio.to_thread(edit_text, text))
             except (AgentError, OSError) as error:
                 self._show_info(str(explain(error)))
 
@@ -264,10 +308,21 @@ class Editor:
             os.kill(0, signal.SIGTSTP)
 
     def _answer(self, _: KeyPressEvent) -> None:
-        if self._asking and (answer := questions.parse_reply(self._asking[0], self._reply.text)):
+        text = self._text_of(self._reply)
+        if text.startswith("/") and text.split()[0] in dict(self._listener.choices(None)):
+            self._reply.reset()
+            self._listener.submit(text)  # such as /diff, to look before answering
+        elif self._asking and (answer := questions.parse_reply(self._asking[0], text)):
+            self._reply.reset()
             self._resolve_question(answer)
         else:
-            self._reply.reset()
+            self._keep_reply()
+
+    def _keep_reply(self) -> None:
+        """Moves what was typed at a question, and is no answer to it, to the draft. One stray key is dropped."""
+        if len(self._reply.text.strip()) > 1:
+            self._draft.document = Document("\n".join(filter(None, [self._draft.text, self._reply.text])))
+        self._reply.reset()
 
     def _decline(self, _: KeyPressEvent) -> None:
         """Stops the turn that is asking. Between turns the question is a job's, and is postponed."""

@@ -30,7 +30,7 @@ class Listener(Protocol):
         """Lists the commands, or the arguments of `command`, each with a description."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Frame:
     finished: list[Text]  # printed once
     live: list[Text] = field(default_factory=list)  # above the input

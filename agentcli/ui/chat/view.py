@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.text import Text
 
 from agentcli.core.chunks import Chunk
-from agentcli.core.messages import Message
+from agentcli.core.messages import Json, Message
 from agentcli.core.questions import Answer, Question
 from agentcli.ui import history
 from agentcli.ui import question as questions
@@ -43,7 +43,6 @@ class ChatView:
         self._bell = bell
         self._alerts = 0
         self._question: Question | None = None
-        self._answered: set[str] = set()  # the ids of questions
         self._keyboard = asyncio.Lock()  # held while a question is shown
         self._asking: asyncio.Task[Answer | None] | None = None
         self._commands: list[Call] = []
@@ -76,23 +75,22 @@ class ChatView:
         if not self._screen.is_dumb:
             self.show_info(f"› {text}")
 
-    def replay(self, messages: Sequence[Message], *, are_new: bool = False) -> None:
-        """Draws stored messages. New ones are another process's, whose questions may have been answered here."""
-        render = partial(history.render, messages, prompt_lines=MESSAGE_LINES, excerpts=self.excerpts)
-        self.add(partial(render, answered_here=self._answered if are_new else ()))
+    def replay(self, messages: Sequence[Message]) -> None:
+        self.add(partial(history.render, messages, prompt_lines=MESSAGE_LINES, excerpts=self.excerpts))
 
     def refresh(self, *, at_once: bool = True) -> None:
         self._repaint.within(0 if at_once else FRAME_SECONDS)
 
     @contextmanager
-    def running(self, command: str) -> Iterator[Call]:
-        """Shows a live row while one of the user's own shell commands runs."""
-        self._commands.append(call := Call("!", one_line(command), time.time()))
+    def running(self, command: str, name: str = "!") -> Iterator[Call]:
+        """Shows a live row while one of the user's own commands runs."""
+        self._commands.append(call := Call(name, one_line(command), time.time()))
         self.refresh()
         try:
             yield call
         finally:
             self._commands.remove(call)
+            self.refresh()
 
     async def ask(self, question: Question) -> Answer | None:
         """Asks one question at a time. One that had to make way for `confirm` is asked again afterwards."""
@@ -113,7 +111,7 @@ class ChatView:
         await asyncio.sleep(FRAME_SECONDS)  # draw the call before the question about it
         await self.prompt.wait_for_typing_pause()
         self._transcript.add(partial(questions.details, question))
-        self._transcript.mark_previewed(question.id)
+        self._transcript.mark_previewed(*question.call_ids)
         self._question = question
         if self._bell and question.tool_name and not question.task_id:  # a job rings as it is suspended
             self._screen.write("\a")
@@ -121,7 +119,6 @@ class ChatView:
         try:
             if (answer := await self.prompt.ask(question)) and question.kind != "confirm":
                 self._transcript.add(dim(questions.answered(question, answer)))
-                self._answered.add(question.id)
             return answer
         finally:
             self._question = None
@@ -130,10 +127,30 @@ class ChatView:
 
     async def confirm(self, text: str) -> bool | None:
         """Asks a yes-or-no question, ahead of any other. Returns None if the user puts it off."""
+        answer = await self._ask_first(text, {})
+        return answer.approved if answer else None
+
+    async def choose(self, text: str, options: list[str], *, other_text: str = "") -> int | str | None:
+        """Returns the index of the chosen option, or None for none. With `other_text`, which says what typed text
+        is for, it may also return such text."""
+        answer = await self._ask_first(text, {"options": options, "text": other_text})
+        return answer.data if answer else None
+
+    async def _ask_first(self, text: str, args: Json) -> Answer | None:
         if self._asking:
             self._asking.cancel()
-        answer = await self.ask(Question(kind="confirm", id="", tool_name="", preview=text))
-        return answer.approved if answer else None
+        return await self.ask(Question(kind="confirm", id="", tool_name="", preview=text, args=args))
+
+    async def page(self, lines: list[Text], pager: Callable[[str], bool]) -> bool:
+        """Gives the terminal to `pager` if the lines would not fit the screen. Returns whether it showed them."""
+        if self._screen.fits(lines):
+            return False
+        self.flush()
+        async with self.prompt.release_terminal():
+            return await asyncio.to_thread(pager, self._screen.render(lines))
+
+    def copy(self, text: str) -> None:
+        self._screen.copy(text)
 
     def flush(self) -> None:
         """Prints what is final now, and clears the rest."""
@@ -158,7 +175,7 @@ class ChatView:
             if held := self._transcript.held(width):  # the question is among them if an answer is streaming
                 live += [Text(), *held]
             live += questions.choices(self._question, width)
-            hint = "Esc stops" if state.busy else "Esc: later"
+            hint = "Esc stops" if state.busy else "Esc: not now"
         else:
             live = [*self._transcript.tail(width), *self._status_lines(state, width), Text()]
             hint = "Esc stops" if busy else "/help"
