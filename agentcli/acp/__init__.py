@@ -1,0 +1,1 @@
+"""The Agent Client Protocol, version 1, through which an editor drives sessions."""

@@ -1,0 +1,1 @@
+"""`agentcli serve`: a page and Mastra's routes, over HTTP."""
