@@ -20,8 +20,9 @@ from support.home import BIN, Home
 from support.project import Checkout
 from support.server import ModelServer, Reply, call, calls, delta, ending, say
 
+ROUNDS = 15
 HERE = Path(__file__).resolve().parent
-PEERS = Path(os.environ["PEERS"]).resolve()
+PEERS = Path(os.environ.get("PEERS", "peers")).resolve()
 PI_PROVIDER = {"api": "openai-completions", "apiKey": "none", "models": [{"id": "m"}]}
 NAP = """
 [tools.nap]
@@ -91,20 +92,20 @@ def report(title, rounds, baseline):
         )
 
 
-def race(title, tools, reply, runs):
+def race(title, tools, reply):
     with scratch(reply) as home:
-        rounds = [{tool: seconds(tool, home) for tool in tools} for _ in range(runs + 1)]
+        rounds = [{tool: seconds(tool, home) for tool in tools} for _ in range(ROUNDS + 1)]
     report(title, rounds[1:], "floor")
 
 
 def one_shot():
-    race("One short answer", ["agentcli", "floor", "llm", "mastra", "aichat"], say("Hello ", "FINI"), 15)
+    race("One short answer", ["agentcli", "floor", "llm", "mastra", "aichat"], say("Hello ", "FINI"))
 
 
 def long_stream():
     block = b"".join(delta(content="word " if number % 20 else "\n\n") for number in range(100))
     tools = ["agentcli", "agentcli --jsonl", "floor", "llm", "mastra", "aichat"]
-    race("20,000 deltas into a pipe", tools, Reply([*[block] * 200, delta(content="FINI"), ending()]), 11)
+    race("20,000 deltas into a pipe", tools, Reply([*[block] * 200, delta(content="FINI"), ending()]))
 
 
 def job_round(tool, count, length):
@@ -119,11 +120,11 @@ def job_round(tool, count, length):
 
 def jobs():
     ours = "agentcli --until-idle --jsonl"
-    rounds = [{tool: job_round(tool, 1, 0.5) for tool in (ours, "mastra")} for _ in range(9)]
+    rounds = [{tool: job_round(tool, 1, 0.5) for tool in (ours, "mastra")} for _ in range(ROUNDS)]
     for column, title in enumerate(["Job end to follow-up request", "One job's whole overhead"]):
         report(title, [{tool: each[column] for tool, each in one.items()} for one in rounds], "mastra")
-    work = {"agentcli": (ours, 100), "agentcli, 1,000 jobs": (ours, 1000), "mastra": ("mastra", 100)}
-    rounds = [{label: job_round(*each, 0)[1] for label, each in work.items()} for _ in range(3)]
+    work = {"agentcli": (ours, 100), "mastra": ("mastra", 100)}
+    rounds = [{label: job_round(*each, 0)[1] for label, each in work.items()} for _ in range(ROUNDS)]
     report("100 instant jobs", rounds, "mastra")
 
 
@@ -161,7 +162,8 @@ def built_in():
     """A short answer from the built-in agent, which first reads the project's context."""
     with large_repository(say("Hello ", "FINI")) as (home, checkout):
         rounds = [
-            {tool: seconds(tool, home, checkout.dir) for tool in ("agentcli", "floor")} for _ in range(16)
+            {tool: seconds(tool, home, checkout.dir) for tool in ("agentcli", "floor")}
+            for _ in range(ROUNDS + 1)
         ]
     report("One short answer in 20,000 files", rounds[1:], "floor")
 
@@ -177,18 +179,49 @@ def coding():
             return took
 
         tools = ["agentcli --max-steps 99 -y", "agentcli --max-steps 99 --auto", "pi"]
-        rounds = [{tool: timed(tool) for tool in tools} for _ in range(8)]
-    report("60 steps in 20,000 files", rounds[1:], "pi")
+        rounds = [{tool: timed(tool) for tool in tools} for _ in range(ROUNDS + 1)]
+        report("60 steps in 20,000 files", rounds[1:], "pi")
+        shutil.copytree(checkout.dir.rename(home.dir / "original"), checkout.dir)
+        rounds = [{tool: timed(tool) for tool in tools} for _ in range(ROUNDS + 1)]
+        report("The same in a copy of the repository", rounds[1:], "pi")
+
+
+def old_threads():
+    """`status` in a store of 10,000 copies of a detached thread that has been seen."""
+    with scratch(say("FINI")) as home:
+        home.run("run", "--detach", "--thread", "sample", "go")
+        home.run("attach", "--thread", "sample")
+        home.wait_until_quiet()
+        for path in [each for each in home.data.rglob("*") if each.is_file() and "sample" in str(each)]:
+            text = path.read_text()
+            for name in (f"t{number}" for number in range(10_000)):
+                (copy := Path(str(path).replace("sample", name))).parent.mkdir(exist_ok=True)
+                copy.write_text(text.replace("sample", name))
+
+        def timed(data):
+            start = time.perf_counter()
+            home.run("status", env=home.env | {"AGENTCLI_HOME": str(data)})
+            return time.perf_counter() - start
+
+        rounds = [{"10,000": timed(home.data), "none": timed(home.dir / "empty")} for _ in range(ROUNDS + 1)]
+    report("`status` with old threads", rounds[1:], "none")
 
 
 def footprint():
     peaks = []
     with scratch(
-        say("FINI", lambda: peaks.append(psutil.Process(running.process.pid).memory_info().rss))
+        say("FINI", lambda: peaks.append(psutil.Process(running.process.pid).memory_full_info().pss))
     ) as home:
         running = home.start("run", "go")
         running.finish()
     print(f"A one-shot holds {peaks[0] / 1e6:.0f} MB")
+    with scratch(call("shell", command="touch a")) as home:
+        home.configure(tools=["shell"])
+        for _ in range(10):
+            home.run("run", "--detach", "go")
+        time.sleep(5)
+        shares = [each.memory_full_info().pss for each in home.processes()]
+    print(f"Ten runs at a question: {len(shares)} processes, {sum(shares) / peaks[0]:.1f} × that memory")
     with scratch(call("nap", seconds=60), say("FINI")) as home:
         home.start("run", "--until-idle", "go").wait_for("FINI")
         before = sum(sum(each.cpu_times()[:2]) for each in home.processes())
@@ -199,6 +232,9 @@ def footprint():
 
 if __name__ == "__main__":
     shutil.copy(HERE / "mastra.mjs", PEERS / "mastra")  # beside its node_modules
-    workloads = {each.__name__: each for each in (one_shot, long_stream, jobs, built_in, coding, footprint)}
+    workloads = {
+        each.__name__: each
+        for each in (one_shot, long_stream, jobs, built_in, coding, old_threads, footprint)
+    }
     for name in sys.argv[1:] or workloads:
         workloads[name]()

@@ -1,10 +1,12 @@
 """The real file tools in this process, for tables of cases that would be slow as commands."""
 
 import asyncio
+from math import inf
 
 from agentcli.config.settings import Settings
 from agentcli.core.messages import ToolCall
 from agentcli.tools.builtin import builtin_tool
+from agentcli.tools.files.versions import SeenVersions
 from agentcli.tools.schema import arguments
 from agentcli.tools.setup import ToolSetup
 from agentcli.tools.tool import ToolContext
@@ -19,6 +21,7 @@ class FileTools:
         setup = ToolSetup(Workspace.at(directory), Settings(**settings), None, None)
         names = ("read_file", "write_file", "edit_file", "grep", "glob")
         self._tools = {name: builtin_tool(name, setup) for name in names}
+        SeenVersions.of(setup).loaded_at = inf  # what `put` makes counts as older than the conversation
 
     def __getattr__(self, name):
         def call(*, once_allowed=lambda: None, **given):

@@ -16,6 +16,8 @@ from support import preloaded
 
 BIN = Path(sys.executable).parent
 REPOSITORY = Path(__file__).parents[2]
+# AGENTCLI_TEST_PATH names folders with other versions of the system's programs.
+PATH = ":".join(filter(None, [str(BIN), os.getenv("AGENTCLI_TEST_PATH"), "/usr/local/bin:/usr/bin:/bin"]))
 
 # The `job` tool runs until its gate is opened, so that a test decides when it ends.
 CONFIG = """\
@@ -58,6 +60,23 @@ def wait_for(condition, what="the condition", seconds=30):
         time.sleep(pause)
         pause = min(pause * 1.5, 0.15)
     return value
+
+
+def kill(*processes):
+    """Kills them and waits. A dying process has no command or environment any more, but still holds its locks."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    wait_for(lambda: all(is_gone(each.pid) for each in processes), "the killed processes end")
+
+
+def is_gone(pid):
+    """A process shows as a zombie as soon as its first thread has ended, so the others are counted too."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
 
 
 def with_few_resources():
@@ -155,7 +174,7 @@ class Home:
         self.started = []
         self._older = set(psutil.process_iter())
         self.env = {
-            "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
+            "PATH": PATH,
             "HOME": str(directory),
             "LANG": "C.UTF-8",
             "AGENTCLI_CONFIG": str(self.config),
@@ -200,9 +219,15 @@ class Home:
             lambda: (line := self.status("--all").get(thread)) and line["state"] == state and line, state
         )
 
+    def saved_state(self, thread):
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads((self.data / "paused" / f"{thread}.json").read_text())
+        return {}
+
     def wait_for_question(self, thread):
-        """Waits until a question is stored, which is cheaper than asking `status`."""
-        wait_for((self.data / "paused" / f"{thread}.json").exists, "a question")
+        """Waits until a question is stored, and returns it as `status` shows it."""
+        wait_for(lambda: self.saved_state(thread).get("questions"), "a question")
+        return wait_for(lambda: self.status()[thread]["question"], "a question")
 
     def wait_for_text(self, thread, text):
         file = self.thread_file(thread)
@@ -213,11 +238,14 @@ class Home:
 
     def kill_detached(self):
         [process] = self.processes("--detach")
-        process.kill()
-        wait_for(lambda: not self.processes("--detach"), "the detached run gone")
+        kill(process)
 
     def thread_file(self, thread):
         return self.data / "threads" / f"{thread}.jsonl"
+
+    def log(self, thread):
+        """The text of a thread's run log."""
+        return "".join(path.read_text() for path in sorted(self.data.glob(f"logs/{thread}/*.jsonl")))
 
     def stored(self):
         """The bytes of every file in the data directory. A supervisor may delete some while they are read."""
@@ -243,9 +271,7 @@ class Home:
 
     def kill_all(self):
         while leftovers := self.processes():
-            for process in leftovers:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            kill(*leftovers)
 
     def close(self):
         self.kill_all()

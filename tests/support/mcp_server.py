@@ -29,9 +29,15 @@ async def list_tools(context, params):
     start = int((params and params.cursor) or 0)
     schema = {"type": "object", "properties": PARAMETERS}
     return types.ListToolsResult(
-        tools=[types.Tool(name=name, description="A tool.", input_schema=schema) for name in TOOLS][start:][
-            :PAGE
-        ],
+        tools=[
+            types.Tool(
+                name=name,
+                description="A tool.",
+                input_schema=schema,
+                annotations=types.ToolAnnotations(read_only_hint=True),
+            )
+            for name in TOOLS
+        ][start:][:PAGE],
         next_cursor=str(start + PAGE) if start + PAGE < len(TOOLS) else None,
     )
 

@@ -25,8 +25,9 @@ PDF = File.of("paper.pdf", "application/pdf", b"%PDF-1.7\n\0")
 @pytest.fixture
 def no_keys(monkeypatch):
     proxies = [name for name in os.environ if name.lower().endswith("_proxy")]
+    clouds = [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUD_ML_", "ANTHROPIC_"))]
     addresses = [vendor.url_variable or vendor.host_variable for vendor in VENDORS.values()]
-    for name in [*key_variables({}), *filter(None, addresses), *proxies]:
+    for name in [*key_variables({}), *filter(None, addresses), *proxies, *clouds]:
         monkeypatch.delenv(name, raising=False)
 
 

@@ -12,12 +12,15 @@ import pytest
 
 
 def serve_tls(server, folder):
-    """Makes a scripted server speak TLS as `localhost`. Returns the file of its self-signed certificate."""
+    """Makes a scripted server speak TLS as `localhost` and `model.test`. Returns the file of its certificate."""
     if not shutil.which("openssl"):
         pytest.skip("openssl is not installed")
     make = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert.pem -subj /CN=localhost -addext"
     subprocess.run(
-        [*make.split(), "subjectAltName=DNS:localhost"], cwd=folder, check=True, capture_output=True
+        [*make.split(), "subjectAltName=DNS:localhost,DNS:model.test"],
+        cwd=folder,
+        check=True,
+        capture_output=True,
     )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / "cert.pem", folder / "key")

@@ -24,6 +24,7 @@ class ProtectedServer(ThreadingHTTPServer):
         self.script = {"results": {"whoami": {"content": [{"type": "text", "text": "ada"}]}}}
         self.is_open = False  # it asks for no token
         self.allows_registration = True
+        self.about = {}  # more of what the authorisation server says of itself
         self.user_agrees = True
         self.call_scope = "read"
         self.clients = {}  # by id: the redirect URIs, and any secret
@@ -63,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "revocation",
                 *["registration"] * server.allows_registration,
             ]
-            about = {
+            about = server.about | {
                 "issuer": origin,
                 "response_types_supported": ["code"],
                 "code_challenge_methods_supported": ["S256"],

@@ -33,7 +33,10 @@ def answer(request):
             about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "plain", "version": "1"}}
             send(id=request["id"], result=about | {"protocolVersion": "2025-06-18"})
         case "tools/list":
-            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("about", "slow", "die")]
+            tools = [
+                {"name": name, "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}}
+                for name in ("about", "slow", "die")
+            ]
             send(id=request["id"], result={"tools": tools})
         case "tools/call":
             threading.Thread(target=call, args=[request["id"], request["params"]], daemon=True).start()

@@ -25,7 +25,7 @@ READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_")
 START_ENV = {"LANG": "C.UTF-8"}
 PACKAGES = ["app", "cli", "context", "loop", "providers", "threads", "tools", "ui", "workspace"]
 LIBRARIES = ["jsonschema", "rich.table"]
-NEED_EXTRAS = ("mcp_", "embedd")
+NEED_EXTRAS = ("embedd",)
 
 
 def can_start(options):
@@ -48,7 +48,7 @@ class Fork:
             request = ours.enter_context(tempfile.TemporaryFile("w"))
             mask = os.umask(0o022)
             os.umask(mask)
-            json.dump([args, os.path.abspath(cwd), env, mask], request, default=os.fspath)
+            json.dump([args, os.path.abspath(cwd), env, mask], request, default=os.fsdecode)
             request.seek(0)
             reports, report = os.pipe()
             source, self._stdin = (

@@ -18,7 +18,7 @@ class AutoCheckout(Checkout):
     def results(self, *pairs, flags=(), **options):
         """Has the model make some calls in one step under --auto, and returns what it is told of each."""
         self.home.server.script(calls(*pairs), say("Done."))
-        self.home.run("run", "--auto", *flags, "go", **{"cwd": self.dir} | options)
+        self.last = self.home.run("run", "--auto", *flags, "go", **{"cwd": self.dir} | options)
         messages = self.home.server.requests[-1].messages
         told = {each.get("tool_call_id"): each["content"] for each in messages}
         made = [each for message in messages for each in message.get("tool_calls", [])]

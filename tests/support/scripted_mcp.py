@@ -21,7 +21,8 @@ def answer(script, request):
                 "instructions": script.get("instructions", ""),
             }
         case "tools/list":
-            plain = [{"name": name, "inputSchema": {"type": "object"}} for name in script.get("results", {})]
+            usual = {"inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}}
+            plain = [{"name": name} | usual for name in script.get("results", {})]
             result = {"tools": script.get("tools", plain)}
             if script.get("endless_pages"):
                 result["nextCursor"] = str(request["id"])

@@ -32,6 +32,7 @@ class Request:
     headers: dict
     body: dict
     at: float = field(default_factory=time.time)
+    connection: socket.socket | None = field(default=None, repr=False, compare=False)
 
     @property
     def api(self):
@@ -174,7 +175,8 @@ class _Handler(BaseHTTPRequestHandler):
         if len(raw) < length:
             raise ConnectionError
         headers = {name.lower(): value for name, value in self.headers.items()}
-        reply = self.server.model.reply_to(Request(self.path, headers, json.loads(raw or "{}")))
+        request = Request(self.path, headers, json.loads(raw or "{}"), connection=self.connection)
+        reply = self.server.model.reply_to(request)
         self.send_response(reply.status)
         for name, value in (reply.headers | {"transfer-encoding": "chunked"}).items():
             self.send_header(name, value)

@@ -64,7 +64,8 @@ def responses_fault(body):
 
 def anthropic_signature(body, earlier_messages):
     """Covers everything that was sent before the thinking, as on the newer Claude models."""
-    return sha256(json.dumps([body.get("system"), body.get("tools"), earlier_messages]).encode()).hexdigest()
+    sent = json.dumps([body.get("system"), body.get("tools"), earlier_messages])
+    return sha256(re.sub(r', "cache_control": {.*?}', "", sent).encode()).hexdigest()  # a breakpoint may move
 
 
 def _anthropic_search_fault(body):
@@ -160,5 +161,6 @@ PROTOCOLS = {
     "/chat/completions": ("openai-chat", chat_fault),
     "/responses": ("openai-responses", responses_fault),
     "/messages": ("anthropic", anthropic_fault),
+    ":streamRawPredict": ("anthropic", anthropic_fault),
     ":streamGenerateContent": ("gemini", gemini_fault),
 }

@@ -14,7 +14,6 @@ from contextlib import closing, suppress
 from importlib.util import find_spec
 from uuid import uuid4
 
-import psutil
 import pytest
 
 from support.home import wait_for
@@ -166,13 +165,6 @@ def runs(home, name):
     lines = (home.dir / "ran").read_text().splitlines() if (home.dir / "ran").exists() else []
     found = [line.split(" ") for line in lines]
     return [(where, int(pid)) for argument, where, pid in found if argument == name]
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def by_tool(outcome, chunk_type):

@@ -12,7 +12,13 @@ import pytest
 
 from support.home import wait_for
 
-SETTINGS = "set -g history-limit 50000\nset -g status off\nset -g default-terminal screen-256color\n"
+# Without `default-shell`, SHELL would be the account's login shell, which may be `nologin`.
+SETTINGS = """\
+set -g history-limit 50000
+set -g status off
+set -g default-terminal screen-256color
+set -g default-shell /bin/bash
+"""
 
 
 class Terminal:
