@@ -9,12 +9,14 @@ from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
+from agentcli.app.backlog import slug
+
 from support.home import REPOSITORY, Home
 from support.project import Checkout
 from support.server import ModelServer, call, calls, say
 from support.terminal import Chat, Terminal
 
-WIDTH = 80
+WIDTH = 90
 MAKE = """\
 case $1 in
 test) sleep 4; echo '1 failed, 211 passed'; exit 1 ;;
@@ -39,15 +41,25 @@ REPLIES = [
     ),
 ]
 PROJECT = {
-    "durations.py": 'UNITS = {"s": 1, "m": 60, "h": 3600}\n',
-    "Makefile": "test:\n\t@grep -q 86400 durations.py\n",
+    "durations/__init__.py": 'UNITS = {"s": 1, "m": 60, "h": 3600}\n',
+    "Makefile": "test:\n\t@python3 -Bc 'import durations'\n",
 }
+
+
+def change(command, report):
+    return [call("shell", command=command), say(report)]
+
+
 TASKS = {
-    "Add days": [
-        call("edit_file", path="durations.py", old_text="3600", new_text='3600, "d": 86400'),
-        say("Days work now."),
+    "Accept days, as in 2d": change(
+        "sed -i 's/3600/3600, \"d\": 86400/' durations/__init__.py", "Days work now."
+    ),
+    "Accept months": [
+        call("ask_user", question="How long is a month?", options=["Always 30 days", "A twelfth of a year"])
     ],
-    "Release 1.4": [call("shell", command="git push origin v1.4", outside_sandbox=True)],
+    "Reject negative durations": change("seq -f '# %g' 14 > durations/checks.py", "They raise ValueError."),
+    "Format seconds as text": change("seq -f '# %g' 38 > durations/format.py", "I added format()."),
+    "Write a README": change("seq 52 > README.md", "It covers every unit."),
 }
 ANSI_COLOURS = "282c34 e06c75 98c379 e5c07b 61afef c678dd 56b6c2 dcdfe4"
 DARK = TerminalTheme(
@@ -62,7 +74,7 @@ text {{ font-family: Menlo, Consolas, "DejaVu Sans Mono", monospace; font-size: 
 </style>
 <defs>{lines}</defs>
 {chrome}
-<g transform="translate({terminal_x}, {terminal_y})">{matrix}</g>
+<g transform="translate({terminal_x}, {terminal_y})">{backgrounds}{matrix}</g>
 </svg>
 """
 
@@ -80,33 +92,30 @@ def capture_chat(home):
         return chat.tmux("capture-pane", "-p", "-e").rstrip()
 
 
-def capture_walking_away(home):
+def capture_backlog(home):
     project = Checkout(home)
-    project.commit(PROJECT)
+    project.git("branch", "-m", "main")
+    project.git("config", "user.name", "Test")
+    project.git("config", "user.email", "test@example.com")
+    project.commit(PROJECT | {"backlog.md": "".join(f"- {task}\n" for task in TASKS)})
     project.configure("[providers.mock.prices]\nm = { input = 3000, output = 3000 }\n")
     home.server.script(
         lambda request: next(steps for task, steps in TASKS.items() if task in request.text)[
             len(request.tool_results)
         ]
     )
-    with Terminal(home, "cd checkout; PS1='$ ' bash --norc", width=WIDTH, height=40) as terminal:
-
-        def enter(line):
-            prompts = terminal.text.count("\n$")
-            terminal.send(line)
-            terminal.wait_until(lambda: terminal.text.count("\n$") > prompts)
-
+    with Terminal(home, "cd checkout; PS1='$ ' bash --norc", width=WIDTH, height=16) as terminal:
         terminal.wait_for("$")
-        enter('agentcli run -q --detach --worktree --auto --check "make test" "Add days"')
-        days = terminal.lines[-2]
-        enter('agentcli run -q --detach --auto "Release 1.4"')
-        home.wait_for_question(terminal.lines[-2])
-        home.wait_for_state(days, "done")
-        enter("# Close the terminal. When you are back:")
-        enter("agentcli status")
-        enter(f"agentcli threads diff {days[:4]}")
-        enter(f"agentcli threads apply {days[:4]}")
-        return terminal.tmux("capture-pane", "-p", "-e").rstrip().rpartition("\n")[0]
+        terminal.send('agentcli start --check "make test" --land --max-cost 2 --each backlog.md')
+        terminal.wait_for("\n$")
+        for task in TASKS:
+            home.wait_for_state(slug(task), "needs-input" if "months" in task else "done")
+        terminal.type("agentcli status --watch    # next morning")
+        terminal.wait_for("next morning")
+        evening = terminal.tmux("capture-pane", "-p", "-e").rstrip()
+        terminal.press("Enter")
+        terminal.wait_for("A twelfth")
+        return evening + "\n\n" + terminal.tmux("capture-pane", "-p", "-e").rstrip()
 
 
 def picture(screen):
@@ -116,7 +125,7 @@ def picture(screen):
 
 
 if __name__ == "__main__":
-    for name, capture in {"chat": capture_chat, "walk-away": capture_walking_away}.items():
+    for name, capture in {"chat": capture_chat, "backlog": capture_backlog}.items():
         with (
             tempfile.TemporaryDirectory() as folder,
             closing(ModelServer()) as server,

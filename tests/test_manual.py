@@ -91,6 +91,11 @@ def test_links():
             )
 
 
+def test_the_readme_links_every_page():
+    readme = PAGES["README"].read_text()
+    assert [name for name in PAGES if name != "README" and f"(docs/{name}.md)" not in readme] == []
+
+
 def test_every_flag_and_agent_key_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES.values())
     flags = [flag.names for flag in FLAGS.values()]
